@@ -1,0 +1,1 @@
+"""Rules that turn a cohort's losses into weights."""

@@ -1,0 +1,1 @@
+"""Users' examples: in memory, in files, and under well-known names."""

@@ -1,0 +1,128 @@
+"""The server's view of the nodes: who hosts which users, and how work is dealt out to them."""
+
+import heapq
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+from numpy.typing import NDArray
+
+from fedrobust.data.federation import Indices
+from fedrobust.errors import FedrobustError
+from fedrobust.flower.protocol import encode
+
+SECONDS_TO_JOIN = 120
+SECONDS_TO_REPLY = 3600
+
+
+@dataclass(frozen=True)
+class Request:
+    """One message per node, and for each, which of the users asked about it covers."""
+
+    messages: list[Message]
+    members: list[Indices]
+
+    def replies(self, received: Iterable[Message]) -> list[RecordDict]:
+        """Return the replies in the order of the messages. Every node must have answered."""
+        by_node = {reply.metadata.src_node_id: reply for reply in received}
+        contents = []
+        for message in self.messages:
+            node, kind = message.metadata.dst_node_id, message.metadata.message_type
+            if node not in by_node:
+                raise FedrobustError(f"node {node} did not answer {kind}")
+            if by_node[node].has_error():
+                raise FedrobustError(f"node {node} failed at {kind}:\n{by_node[node].error.reason}")
+            contents.append(by_node[node].content)
+        return contents
+
+
+class Nodes:
+    """All users, in the order of their ids, whichever nodes hold them.
+
+    Nodes with the same users are replicas and share their work; simulation workers are all
+    replicas. Otherwise a user must be on one node only.
+    """
+
+    def __init__(self, grid: Grid, expected: int = 1) -> None:
+        self.grid = grid
+        self._ids = _wait_for_nodes(grid, expected)
+        replies = dict(zip(self._ids, self.ask_all("query.users"), strict=True))
+        facts: dict[int, Any] = {node: reply["node"] for node, reply in replies.items()}
+        # Flower's node ids are random, so they must not decide the order of a sum.
+        self._ids.sort(key=lambda node: facts[node]["rank"])
+        first = facts[self._ids[0]]
+        for key in ("example-shape", "needs-scaling"):
+            if any(other[key] != first[key] for other in facts.values()):
+                raise FedrobustError(f"the nodes' data differ in {key}")
+        self.dataset: str = first["dataset"]
+        self.example_shape: tuple[int, ...] = tuple(first["example-shape"])
+        self.needs_scaling: bool = first["needs-scaling"]
+        self.classes: int = max(other["classes"] for other in facts.values())
+
+        replicas: dict[bytes, list[int]] = {}
+        for node in self._ids:
+            replicas.setdefault(replies[node].array_records["hosted"]["ids"].data, []).append(node)
+        self._replicas = list(replicas.values())
+        hosted = [replies[group[0]].array_records["hosted"] for group in self._replicas]
+        ids = [record["ids"].numpy() for record in hosted]
+        self.users, order, counts = np.unique(np.concatenate(ids), True, return_counts=True)
+        if (counts > 1).any():
+            raise FedrobustError(f"user {self.users[counts.argmax()]} is on two different nodes")
+        self.sizes: Indices = np.concatenate([record["sizes"].numpy() for record in hosted])[order]
+        self._group = np.repeat(np.arange(len(ids)), [len(part) for part in ids])[order]
+        self._position_on_node = np.concatenate([np.arange(len(part)) for part in ids])[order]
+
+    def request(
+        self, kind: str, users: Indices, weights: NDArray[np.float64] | None = None, **records: Any
+    ) -> Request:
+        """Address a message about these users, given by position in `self.users`, to their nodes."""
+        request = Request([], [])
+        for group, replicas in enumerate(self._replicas):
+            in_group = np.flatnonzero(self._group[users] == group)
+            hands = deal_by_size(self.sizes[users[in_group]], len(replicas))
+            for hand, node in enumerate(replicas):
+                members = in_group[hands == hand]
+                if len(members):
+                    per_user = {} if weights is None else {"weights": weights[members]}
+                    named = encode(positions=self._position_on_node[users[members]], **per_user)
+                    request.messages.append(
+                        Message(RecordDict(records | {"users": named}), node, kind)
+                    )
+                    request.members.append(members)
+        return request
+
+    def exchange(self, request: Request) -> list[RecordDict]:
+        return request.replies(
+            self.grid.send_and_receive(request.messages, timeout=SECONDS_TO_REPLY)
+        )
+
+    def ask_all(self, kind: str, **records: Any) -> list[RecordDict]:
+        messages = [Message(RecordDict(records), node, kind) for node in self._ids]
+        return self.exchange(Request(messages, []))
+
+
+def deal_by_size(sizes: Indices, hands: int) -> Indices:
+    """Give each user, largest first, to the hand with the fewest examples so far."""
+    dealt = np.zeros(len(sizes), np.int64)
+    if hands > 1:
+        loads = [(0, hand) for hand in range(hands)]
+        for user in np.argsort(-sizes, kind="stable").tolist():
+            load, hand = loads[0]
+            dealt[user] = hand
+            heapq.heapreplace(loads, (load + int(sizes[user]), hand))
+    return dealt
+
+
+def _wait_for_nodes(grid: Grid, expected: int) -> list[int]:
+    deadline = time.monotonic() + SECONDS_TO_JOIN
+    while len(ids := list(grid.get_node_ids())) < expected:
+        if time.monotonic() > deadline:
+            raise FedrobustError(
+                f"only {len(ids)} of {expected} nodes joined in {SECONDS_TO_JOIN} s"
+            )
+        time.sleep(0.5)
+    return ids

@@ -1,0 +1,1 @@
+"""The reference networks, and what the platform needs from any network."""

@@ -1,0 +1,92 @@
+"""A private Ray cluster: on loopback, behind a token, and silent to the outside."""
+
+import logging
+import os
+import secrets
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader, Config
+
+QUIET_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Even when disabled, Ray may post once. No request can be made to this address.
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    # Despite its name, this keeps every listener on loopback, on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+# Larger messages take a detour through the object store.
+LARGEST_DIRECT_MESSAGE = 8 << 20
+
+
+@contextmanager
+def offline_home() -> Iterator[str]:
+    """Yield a HOME whose stub file stops Ray from asking the cloud metadata address where it is."""
+    with TemporaryDirectory(prefix="fedrobust-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield home
+
+
+@contextmanager
+def local_cluster(cpus: int, gpus: int) -> Iterator[None]:
+    """Run Ray for the length of the block, and leave this process's settings as they were."""
+    # Without a token, anyone logged in to this machine could run code through Ray's ports.
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with ExitStack() as stack:
+        stack.callback(_reload_ray_settings)
+        stack.enter_context(_environment(QUIET_ENVIRONMENT | token))
+        # Ray read these two when it was imported.
+        stack.enter_context(
+            patch.multiple(
+                ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
+            )
+        )
+        _reload_ray_settings()
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        for_children = {
+            "HOME": stack.enter_context(offline_home()),
+            # Workers must import whatever this process can, such as the module of a user's model.
+            "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+            "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+        }
+        stack.callback(ray.shutdown)
+        with _environment(for_children):
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                num_gpus=gpus,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _system_config={
+                    "max_direct_call_object_size": LARGEST_DIRECT_MESSAGE,
+                    "task_rpc_inlined_bytes_limit": LARGEST_DIRECT_MESSAGE,
+                },
+            )
+        yield
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _reload_ray_settings() -> None:
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()

@@ -1,0 +1,1 @@
+"""Fused CPU kernels, compiled by Numba for the shapes of the model at hand."""

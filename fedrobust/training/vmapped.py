@@ -1,0 +1,72 @@
+"""The general batched path: any model that `torch.vmap` can run with a weight set per user."""
+
+import torch
+from torch import nn
+from torch.func import functional_call
+from torch.nn import functional
+
+from fedrobust.models.state import trainable, unflatten
+from fedrobust.training.batched import GPU_BYTES_PER_GROUP, BatchedPath, group_size
+from fedrobust.training.graphs import GraphedStep
+from fedrobust.training.path import UnsupportedError, Workload
+
+CPU_BYTES_PER_GROUP = 24 << 20
+
+
+class VmappedPath(BatchedPath):
+    name = "batched PyTorch"
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in self.module.modules()):
+            raise UnsupportedError("padding would enter BatchNorm's statistics")
+        if list(self.module.buffers()):
+            raise UnsupportedError("the model has buffers")
+        self._template = trainable(self.module)
+        size = sum(parameter.numel() for parameter in self._template.values())
+        on_gpu = self.device.type == "cuda"
+        capacity = group_size(
+            GPU_BYTES_PER_GROUP if on_gpu else CPU_BYTES_PER_GROUP,
+            2 * (4 * size + self._activation_bytes(workload.batch_size)),
+            workload.largest_cohort,
+        )
+        self.parameters = torch.zeros(capacity, size, device=self.device)
+        self.step = self._step
+        if on_gpu:
+            self.step = GraphedStep(self._step, capacity, workload.batch_size, self.device)
+
+    def pack(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat
+
+    def unpack(self, row: torch.Tensor) -> torch.Tensor:
+        return row
+
+    def _step(self, rows: torch.Tensor, rates: torch.Tensor) -> None:
+        self.module.train()
+        views = unflatten(self.parameters[: len(rows)], self._template.values())
+        leaves = [view.detach().requires_grad_() for view in views]
+        with self.autocast():
+            # vmap refuses random operations, which sends models with dropout to the loop.
+            logits = torch.vmap(self._forward)(leaves, self.examples.inputs(rows))
+        labels = self.examples.labels[rows.flatten()]
+        losses = functional.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="none")
+        gradients = torch.autograd.grad(losses, leaves, rates.flatten(), materialize_grads=True)
+        torch._foreach_sub_(views, gradients)
+
+    def _forward(self, parameters: list[torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
+        named = dict(zip(self._template, parameters, strict=True))
+        logits: torch.Tensor = functional_call(self.module, named, inputs)
+        return logits
+
+    def _activation_bytes(self, batch_size: int) -> int:
+        """Measure what autograd keeps of one user's batch."""
+        saved = {}
+
+        def record(tensor: torch.Tensor) -> torch.Tensor:
+            saved[tensor.data_ptr()] = tensor.nbytes
+            return tensor.detach()
+
+        self.module.eval()
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+            self.module(torch.zeros(batch_size, *self.examples.shape, device=self.device))
+        return sum(saved.values())
