@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -37,14 +38,14 @@ def choose_path(workload: Workload) -> tuple[TrainingPath, list[str]]:
 
 
 def _fast_paths(device: torch.device) -> Iterator[type[TrainingPath]]:
-    if device.type == "cuda":
-        from fedrobust.training.gpu.path import TritonPath
-
-        yield TritonPath
-    else:
+    if device.type == "cpu":
         from fedrobust.training.cpu.path import NumbaPath
 
         yield NumbaPath
+    elif find_spec("triton"):  # PyTorch brings it on Linux only
+        from fedrobust.training.gpu.path import TritonPath
+
+        yield TritonPath
     yield VmappedPath
 
 

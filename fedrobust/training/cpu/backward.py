@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import uintp
+from numba import njit, uintp
 
 from fedrobust.training.blocks import NO_WINNER, Block
 from fedrobust.training.cpu.machine import (
@@ -18,7 +18,7 @@ from fedrobust.training.cpu.machine import (
     specialized,
     vector_lengths,
 )
-from fedrobust.training.cpu.tiles import add_outer, add_scaled, load, store, zeros
+from fedrobust.training.cpu.tiles import add_outer, add_scaled, load, store, transposed, zeros
 
 FIRST_LEVEL_CACHE_FLOATS = 10_000
 
@@ -61,7 +61,7 @@ def linear_kernel(block: Block, batch_size: int, propagate: bool) -> Kernel:
         inputs: Any, parameters: Any, weights_at: int, biases_at: int,
         counts: Any, gradients: Any, winners: Any, input_gradients: Any,
     ) -> None:  # fmt: skip
-        transposed = np.zeros((outputs, lanes), np.float32)
+        by_output = np.zeros((outputs, lanes), np.float32)
         corner = np.empty((back_rows, back_width), np.float32)
         for user in range(len(counts)):
             x, w, dx, count = inputs[user], parameters[user], input_gradients[user], counts[user]
@@ -71,14 +71,14 @@ def linear_kernel(block: Block, batch_size: int, propagate: bool) -> Kernel:
             if propagate:
                 for example in range(count):
                     for output in range(outputs):
-                        transposed[output, example] = dy[uintp(example * outputs + output)]
+                        by_output[output, example] = dy[uintp(example * outputs + output)]
                 for next_feature in range(0, features, back_rows):
                     feature = min(next_feature, features - back_rows)
                     for next_example in range(0, count, back_width):
                         first = min(next_example, lanes - back_width)
                         back = zeros(back_rows, back_width)
                         for output in range(outputs):
-                            column = load(transposed, output * lanes + first, 0, 1, back_width)
+                            column = load(by_output, output * lanes + first, 0, 1, back_width)
                             w_at = weights_at + feature * outputs + output
                             back = add_outer(w, w_at, outputs, column, back, False)
                         store(corner, 0, back_width, back)
@@ -99,9 +99,7 @@ def linear_kernel(block: Block, batch_size: int, propagate: bool) -> Kernel:
                         w, w_at, outputs, add_scaled(load(w, w_at, outputs, rows, width), 1, change)
                     )
             if has_bias:
-                for example in range(count):
-                    for output in range(outputs):
-                        w[uintp(biases_at + output)] += dy[uintp(example * outputs + output)]
+                _step_biases(w, biases_at, dy, won, count, outputs)
 
     return specialized(backward)
 
@@ -119,6 +117,7 @@ def convolution_kernel(block: Block, propagate: bool) -> Kernel:
     line, run = block.width * channels, block.kernel_width * channels
     rows, width = _patch_tile(kernel_height, run, (REGISTERS - 4) // (1 + propagate))
     at_once = max(1, FIRST_LEVEL_CACHE_FLOATS // image)
+    side = vector_lengths(min(patch, outputs))[0]
 
     def backward(
         inputs: Any, parameters: Any, weights_at: int, biases_at: int,
@@ -126,41 +125,40 @@ def convolution_kernel(block: Block, propagate: bool) -> Kernel:
     ) -> None:  # fmt: skip
         corners = np.empty(at_once * windows, np.int32)
         for window in range(at_once * windows):
-            top, left = divmod(window % windows, out_width)
+            top, left = window % windows // out_width, window % out_width
             corners[window] = window // windows * image + (top * line + left * channels) * pool
-        shifts = np.zeros(NO_WINNER + 1, np.int32)
-        for place in range(pool * pool):
+        shifts = np.empty(NO_WINNER + 1, np.int32)
+        for place in range(NO_WINNER + 1):
             shifts[place] = place // pool * line + place % pool * channels
         starts = np.empty((outputs, at_once * windows + 1), np.int32)
         values = np.empty((outputs, at_once * windows + 1), np.float32)
         found = np.empty(outputs, np.intp)
+        # Both hold one filter a row, and start on a cache line.
         scratch = np.empty(2 * outputs * patch + LANES, np.float32)
-        aligned = -scratch.ctypes.data // 4 % LANES
-        filters = scratch[aligned:][: outputs * patch]
-        changes = scratch[aligned + outputs * patch :][: outputs * patch]
+        filters = scratch[-np.intp(scratch.ctypes.data) // 4 % LANES :]
+        changes = filters[outputs * patch :]
 
         for user in range(len(counts)):
             x, w, dx, count = inputs[user], parameters[user], input_gradients[user], counts[user]
             dy, won = gradients[user], winners[user]
-            changes[:] = 0
+            for at in range(outputs * patch):
+                changes[at] = 0
             if propagate:
-                for output in range(outputs):
-                    for k in range(patch):
-                        filters[uintp(output * patch + k)] = w[
-                            uintp(weights_at + k * outputs + output)
-                        ]
+                _transpose(w, weights_at, filters, patch, outputs, side)
             for first in range(0, count, at_once):
                 examples = min(at_once, count - first)
                 for output in range(outputs):
                     live = uintp(0)
                     for window in range(examples * windows):
-                        at = uintp((first * windows + window) * outputs + output)
-                        starts[output, live] = corners[window] + shifts[won[at]]
-                        values[output, live] = dy[at]
-                        live += uintp(won[at] != NO_WINNER)
+                        dy_at = uintp((first * windows + window) * outputs + output)
+                        winner = won[dy_at]
+                        starts[output, live] = corners[window] + shifts[winner]
+                        values[output, live] = dy[dy_at]
+                        live += uintp(winner != NO_WINNER)
                     found[output] = live
                 if propagate:
-                    dx[first * image : (first + examples) * image] = 0
+                    for at in range(examples * image):
+                        dx[uintp(first * image + at)] = 0
                 for kernel_row in range(0, kernel_height, rows):
                     for k in range(0, run, width):
                         origin = first * image + kernel_row * line + k
@@ -175,20 +173,36 @@ def convolution_kernel(block: Block, propagate: bool) -> Kernel:
                                     so_far = load(dx, x_at, line, rows, width)
                                     store(dx, x_at, line, add_scaled(so_far, value, taps))
                             store(changes, w_at, run, change)
-            for k in range(patch):
-                for output in range(outputs):
-                    w[uintp(weights_at + k * outputs + output)] += changes[
-                        uintp(output * patch + k)
-                    ]
+            _transpose(changes, 0, filters, outputs, patch, side)
+            for at in range(outputs * patch):
+                w[uintp(weights_at + at)] += filters[at]
             if has_bias:
-                total = np.zeros(outputs, np.float32)
-                for window in range(count * windows):
-                    for output in range(outputs):
-                        at = uintp(window * outputs + output)
-                        total[output] += np.float32(0) if won[at] == NO_WINNER else dy[at]
-                w[biases_at : biases_at + outputs] += total
+                _step_biases(w, biases_at, dy, won, count * windows, outputs)
 
     return specialized(backward)
+
+
+@njit(inline="always")
+def _transpose(source: Any, start: int, target: Any, height: int, width: int, side: int) -> None:
+    for next_row in range(0, height, side):
+        for next_column in range(0, width, side):
+            row, column = min(next_row, height - side), min(next_column, width - side)
+            square = load(source, start + row * width + column, width, side, side)
+            store(target, column * height + row, height, transposed(square))
+
+
+@njit(inline="always")
+def _step_biases(w: Any, biases_at: int, dy: Any, won: Any, positions: int, outputs: int) -> None:
+    total = np.empty(outputs, np.float32)
+    for output in range(outputs):
+        total[output] = 0
+    for position in range(positions):
+        for output in range(outputs):
+            at = uintp(position * outputs + output)
+            gradient = dy[at]
+            total[output] += np.float32(0) if won[at] == NO_WINNER else gradient
+    for output in range(outputs):
+        w[uintp(biases_at + output)] += total[output]
 
 
 def _patch_tile(kernel_height: int, run: int, registers: int) -> tuple[int, int]:

@@ -162,3 +162,22 @@ def add_outer(
         return cgutils.make_anonymous_struct(builder, sums)
 
     return total(array, types.intp, stride, row, total, pairs), generate
+
+
+@intrinsic
+def transposed(_: Any, tile: Any) -> Any:
+    """Transpose a square tile whose rows are single vectors."""
+    side, half = tile.rows, tile.rows // 2
+    zips = [
+        ir.VectorType(_INT32, side)([start + lane // 2 + lane % 2 * side for lane in range(side)])
+        for start in (0, half)
+    ]
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows = [builder.extract_value(args[0], row) for row in range(side)]
+        for _ in range(side.bit_length() - 1):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [builder.shuffle_vector(*pair, mask) for pair in pairs for mask in zips]
+        return cgutils.make_anonymous_struct(builder, rows)
+
+    return tile(tile), generate

@@ -1,0 +1,1 @@
+"""Fused GPU kernels, compiled by Triton for the shapes of the model at hand."""

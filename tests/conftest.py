@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Both must come before Flower and Triton are imported.
+os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_cache_and_no_data_host(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDROBUST_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FEDROBUST_FEMNIST_URL", "no-host:")
+
+
+@pytest.fixture(scope="session")
+def real_writers():
+    path = Path(__file__).parents[2] / "shared/data/femnist_1730.npz"
+    if not path.exists():
+        pytest.skip("needs a local copy of FEMNIST")
+    return path

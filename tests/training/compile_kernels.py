@@ -1,0 +1,67 @@
+"""Compiles the GPU kernels without a GPU, and prints what each needs.
+
+Run as `python -m tests.training.compile_kernels`, outside Triton's interpreter.
+"""
+
+import re
+import subprocess
+import tempfile
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from fedrobust.models.networks import reference_network
+from fedrobust.training.gpu.path import TritonPath
+from tests.helpers import build_path, random_federation, random_network
+
+# The least that a block gets on any card from compute capability 8.0 on.
+SHARED_MEMORY = 99 * 1024
+TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int8: "*i8", torch.int64: "*i64"}
+
+
+def compile_launch(launch, capability):
+    names = launch.kernel.arg_names
+    signature = {name: TYPES[tensor.dtype] for name, tensor in zip(names, launch.arguments, strict=False)}
+    assert list(signature) + [name for name in names if name in launch.constants] == names
+    assert all(tensor.data_ptr() % 16 == 0 for tensor in launch.arguments)
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(signature))}
+    signature |= dict.fromkeys(names[len(signature) :], "constexpr")
+    source = ASTSource(launch.kernel, signature, launch.constants, aligned)
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32))
+
+
+def registers_and_stack(compiled):
+    with tempfile.NamedTemporaryFile() as binary:
+        binary.write(compiled.asm["cubin"])
+        binary.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return re.search(r"REG:\d+ STACK:\d+", usage)[0]
+
+
+def compile_network(module, shape, classes, batch_size, precision):
+    data = random_federation([batch_size], shape, classes)
+    with patch("fedrobust.training.gpu.path.GraphedStep"):
+        path = build_path(TritonPath, module, data, batch_size, precision)
+    for capability in (80, 90):
+        for launch in path.step_launches + path.evaluation.forward:
+            compiled = compile_launch(launch, capability)
+            shared, ptx = compiled.metadata.shared, compiled.asm["ptx"]
+            print(
+                f"{precision} sm_{capability} {compiled.name} {launch.tiles} shared:{shared}",
+                registers_and_stack(compiled),
+                *(feature for feature in ("wgmma", "mma.sync", "cp.async") if feature in ptx),
+            )
+            assert shared <= SHARED_MEMORY
+            assert "atom." not in ptx
+            assert precision == "bf16" or "tf32" not in ptx
+
+
+if __name__ == "__main__":
+    convnet = reference_network("convnet", (1, 28, 28), 62, seed=0)
+    compile_network(convnet, (1, 28, 28), 62, 16, "bf16")
+    compile_network(convnet, (1, 28, 28), 62, 16, "float32")
+    compile_network(*random_network(3), 10, "bf16")
