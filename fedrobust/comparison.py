@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.panel import Panel
 from rich.text import Text
 
@@ -42,7 +41,7 @@ def compare(
 
     # PyTorch takes a second or two to import, so mistakes in the flags above are reported first.
     from fedrobust.results.folder import RunFolder
-    from fedrobust.results.table import error_table
+    from fedrobust.results.table import print_outcome
     from fedrobust.runtime.placement import resolve_device
     from fedrobust.simulation import Run, simulate_runs
 
@@ -50,9 +49,8 @@ def compare(
     with RunFolder(out or Path("runs", time.strftime("%Y%m%d-%H%M%S"))) as folder:
         federation = _femnist_or_stand_in() if data is None else load(data)
         runs = [Run(*plan) for plan in planned]
-        results = simulate_runs(federation, model, runs, workers, device, precision, folder, True)
-    Console().print(error_table(results))
-    print(f"Wrote {folder.path}: histogram.png, summary.json, users.csv and the models")
+        simulate_runs(federation, model, runs, workers, device, precision, folder, True)
+    print_outcome(folder)
 
 
 def _femnist_or_stand_in() -> Federation:

@@ -13,7 +13,7 @@ from fedrobust.data.split import TEST
 from fedrobust.flower.nodes import Nodes
 from fedrobust.flower.protocol import decode, encode
 from fedrobust.flower.rounds import RoundReport
-from fedrobust.flower.strategy import RobustStrategy
+from fedrobust.flower.strategy import RobustStrategy, diverged
 from fedrobust.models.state import ModelState, read_state, write_state
 from fedrobust.results.result import Result
 from fedrobust.results.statistics import error_statistics
@@ -46,6 +46,9 @@ def run_experiment(
     with bar:
         task = bar.add_task(f"{label}, seed {settings.seed}", total=settings.rounds)
         arrays = strategy.start(nodes.grid, encode(**read_state(module)._asdict())).arrays
+        scores = strategy.score(arrays, np.arange(len(nodes.users)))
+    if not np.isfinite(scores.losses).any():
+        raise diverged(settings.rounds)
 
     model = copy.deepcopy(module).cpu().eval()
     write_state(model, decode(ModelState, arrays))
@@ -59,7 +62,7 @@ def run_experiment(
         "strategy": label,
         "seed": settings.seed,
         "rounds": settings.rounds,
-        **error_statistics(strategy.scores.errors[strategy.splits == TEST]),
+        **error_statistics(scores.errors[strategy.splits == TEST]),
         "seconds_per_round": float(np.median(rounds["seconds"])),
         "users_failed": failures,
         "dataset": nodes.dataset,
@@ -73,7 +76,7 @@ def run_experiment(
         "user": nodes.users,
         "split": strategy.splits,
         "examples": nodes.sizes,
-        "loss": strategy.scores.losses,
-        "error": strategy.scores.errors,
+        "loss": scores.losses,
+        "error": scores.errors,
     }
     return Result(model, strategy.scaling, summary, users, rounds)

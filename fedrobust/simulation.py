@@ -1,7 +1,7 @@
 """Simulation: the data, the ClientApp and the workers on one machine."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -23,7 +23,7 @@ from fedrobust.models.networks import reference_network
 from fedrobust.results.environment import hardware, versions
 from fedrobust.results.folder import RunFolder
 from fedrobust.results.result import Result
-from fedrobust.runtime.placement import place
+from fedrobust.runtime.placement import Placement, place
 from fedrobust.runtime.workers import Handler, start_workers
 from fedrobust.settings import PRECISIONS, Settings
 from fedrobust.terminal import notices
@@ -115,17 +115,15 @@ def simulate_runs(
     if progress:
         notices.print(f"{data!r}; {placement}")
 
+    provenance = {
+        "model": model if isinstance(model, str) else type(model).__name__,
+        "device": placement.device,
+        "workers": placement.workers,
+        "versions": versions(),
+        "hardware": hardware(placement.device),
+    }
     results = []
-    with start_workers(placement, partial(_simulated_node, setup), data) as started:
-        provenance = {
-            "data_fingerprint": data.fingerprint,
-            "model": model if isinstance(model, str) else type(model).__name__,
-            "device": placement.device,
-            "workers": placement.workers,
-            "versions": versions(),
-            "hardware": hardware(placement.device),
-        } if folder else {}  # fmt: skip
-        nodes = Nodes(WorkerGrid(started))
+    with simulated_nodes(data, setup, placement) as nodes:
         for index, (label, aggregator, settings) in enumerate(runs):
             result = run_experiment(
                 nodes,
@@ -137,9 +135,16 @@ def simulate_runs(
                 announce_path=progress and not index,
             )
             if folder:
-                folder.add(result, provenance)
+                folder.add(result, {"data_fingerprint": data.fingerprint} | provenance)
             results.append(result)
     return results
+
+
+@contextmanager
+def simulated_nodes(data: Federation, setup: TrainerSetup, placement: Placement) -> Iterator[Nodes]:
+    """Start workers that each act as a Flower node with every user."""
+    with start_workers(placement, partial(_simulated_node, setup), data) as workers:
+        yield Nodes(WorkerGrid(workers))
 
 
 def _example_passes(data: Federation, settings: Settings) -> int:

@@ -100,7 +100,9 @@ def build_path(kind, module, data, batch_size, precision="float32", device="cpu"
 
 def schedule_for(data, batch_size, epochs=1, lr=0.1):
     keys = user_keys(data.users)
-    return shuffled_epochs(data.offsets[:-1], data.sizes, keys, epochs=epochs, batch_size=batch_size, lr=lr)
+    return shuffled_epochs(
+        data.offsets[:-1], data.sizes, keys, epochs=epochs, batch_size=batch_size, lr=lr
+    )
 
 
 def textbook_change(module, data, schedule, weights):
@@ -130,7 +132,9 @@ def assert_matches_textbook(path, module, data, schedule, tolerance=2e-5):
     assert not update.failed.any()
     cuts = np.cumsum([value.numel() for value in module.parameters() if value.requires_grad])[:-1]
     expected = textbook_change(module, data, schedule, weights)
-    parts = (np.split(vector, cuts) for vector in (update.change.parameters, expected, state.parameters))
+    parts = (
+        np.split(vector, cuts) for vector in (update.change.parameters, expected, state.parameters)
+    )
     for ours, theirs, start in zip(*parts, strict=True):
         rounding = 3e-7 * np.linalg.norm(start)
         assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs) + rounding
@@ -154,7 +158,9 @@ def random_network(seed):
     for _ in range(pick(0, 1, 2, 2, 3)):
         kernel = [min(side, pick(1, 2, 3, 5)) for side in probe.shape[2:]]
         padding, outputs = (pick(0, 0, 1, 2), pick(0, 0, 1)), pick(3, 6, 16, 20, 32, 70)
-        conv = nn.Conv2d(probe.shape[1], outputs, kernel, padding=padding, bias=pick(True, True, False))
+        conv = nn.Conv2d(
+            probe.shape[1], outputs, kernel, padding=padding, bias=pick(True, True, False)
+        )
         pool = min(pick(1, 2, 2, 3, 4), *conv(probe).shape[2:])
         after = [nn.ReLU()] * pick(0, 1, 1) + [nn.MaxPool2d(pool)] * (pool > 1)
         block = [conv, *pick(after, after[::-1])]
@@ -165,5 +171,7 @@ def random_network(seed):
         width = pick(5, 32, 70)
         layers += [nn.Linear(features, width, bias=pick(True, False)), nn.ReLU()]
         features = width
-    layers += [nn.Linear(features, classes, bias=pick(True, True, False))] + [nn.ReLU()] * (seed % 7 == 6)
+    layers += [nn.Linear(features, classes, bias=pick(True, True, False))] + [nn.ReLU()] * (
+        seed % 7 == 6
+    )
     return nn.Sequential(*layers), shape, classes

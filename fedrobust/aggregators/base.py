@@ -70,7 +70,7 @@ def normalized_weights(aggregator: Aggregator, cohort: Cohort) -> NDArray[np.flo
         problem = "only zeros"
     else:
         weights = weights / weights.max()  # so that the sum cannot overflow
-        return np.divide(weights, weights.sum())
+        return weights / weights.sum()
     raise InputError(
         f"{type(aggregator).__name__}.weights returned {problem} in round {cohort.round}"
     )

@@ -27,4 +27,4 @@ class FedAvg(Aggregator):
 
     def weights(self, cohort: Cohort) -> NDArray[np.float64]:
         shares = base_weights(cohort, self.weighting)
-        return np.divide(shares, shares.sum())
+        return shares / shares.sum()

@@ -34,7 +34,7 @@ class MinMax(Aggregator):
     array([0.25, 0.75])
     """
 
-    regularization: float = 0.2
+    regularization: float = 0.3
     steps: int = 3
     step_size: float = 0.5
     state: dict[str, NDArray[Any]] = field(default_factory=dict, init=False, repr=False)

@@ -39,4 +39,4 @@ class Superquantile(Aggregator):
         share_above = share_at_level.cumsum() - share_at_level
         tail = self.theta * shares.sum()
         part_in_tail = ((tail - share_above) / share_at_level).clip(0, 1)
-        return np.divide(shares * part_in_tail[level], tail)
+        return shares * part_in_tail[level] / tail

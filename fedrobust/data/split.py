@@ -1,8 +1,9 @@
-"""The seeded split of users into training, validation and unseen test users."""
+"""Seeded choices of users: who trains, validates or tests, and who is in each round."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrobust.data.federation import Indices
 from fedrobust.errors import InputError
 from fedrobust.randomness import Purpose, generator
 from fedrobust.settings import Settings
@@ -27,3 +28,9 @@ def split_users(count: int, settings: Settings) -> NDArray[np.str_]:
         )
     sides = np.repeat([TEST, VALIDATION, TRAIN], [test, validation, train])
     return sides[generator(settings.seed, Purpose.SPLIT).permutation(count)]
+
+
+def draw_cohort(training: Indices, settings: Settings, round: int) -> Indices:
+    """Draw one round's users uniformly, without replacement."""
+    random = generator(settings.seed, Purpose.COHORT, round)
+    return np.sort(random.choice(training, settings.users_per_round, replace=False))

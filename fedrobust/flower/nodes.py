@@ -79,7 +79,7 @@ class Nodes:
     def request(
         self, kind: str, users: Indices, weights: NDArray[np.float64] | None = None, **records: Any
     ) -> Request:
-        """Address a message about these users, given by position in `self.users`, to their nodes."""
+        """Write to the nodes about these users, who are given by position in `self.users`."""
         request = Request([], [])
         for group, replicas in enumerate(self._replicas):
             in_group = np.flatnonzero(self._group[users] == group)

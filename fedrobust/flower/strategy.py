@@ -4,19 +4,19 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedrobust.aggregators.base import Aggregator, Cohort, Population, normalized_weights
+from fedrobust.data.federation import Indices
 from fedrobust.data.scaling import PixelTotals, Scaling, fit_scaling
-from fedrobust.data.split import TEST, TRAIN, split_users
+from fedrobust.data.split import TRAIN, draw_cohort, split_users
 from fedrobust.errors import FedrobustError
-from fedrobust.flower.nodes import SECONDS_TO_REPLY, Nodes, Request
+from fedrobust.flower.nodes import SECONDS_TO_REPLY, Nodes
 from fedrobust.flower.protocol import decode, encode
 from fedrobust.flower.rounds import Callback, RoundReport, run_rounds
 from fedrobust.models.state import ModelState
-from fedrobust.randomness import Purpose, generator
 from fedrobust.settings import Settings
 from fedrobust.training.trainer import LocalWork, Scores
 
@@ -30,10 +30,7 @@ class RobustStrategy(Strategy):
         splits: Each user's side, in the order of `nodes.users`.
         scaling: Fitted on the training users.
         training_path: How the nodes train the model, and why.
-        scores: Every user's loss and error, after the last round.
     """
-
-    scores: Scores
 
     def __init__(
         self,
@@ -44,7 +41,7 @@ class RobustStrategy(Strategy):
     ) -> None:
         self._aggregator, self._settings, self._nodes = aggregator, settings, nodes
         self._callbacks = callbacks
-        self._last_round, self._failed_rounds = settings.rounds, 0
+        self._failed_rounds = 0
         self.splits = split_users(len(nodes.users), settings)
         self._training = np.flatnonzero(self.splits == TRAIN)
         aggregator.setup(Population(nodes.users[self._training], nodes.sizes[self._training]))
@@ -71,7 +68,6 @@ class RobustStrategy(Strategy):
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
         """Run `num_rounds`, by default those of the settings."""
-        self._last_round = num_rounds or self._settings.rounds
         central: dict[int, MetricRecord] = {}
 
         def evaluate_centrally(report: RoundReport) -> None:
@@ -79,7 +75,10 @@ class RobustStrategy(Strategy):
                 central[report.round] = metrics
 
         evaluate_centrally(RoundReport(0, 0.0, initial_arrays, MetricRecord()))
-        rounds, callbacks = range(1, self._last_round + 1), [evaluate_centrally, *self._callbacks]
+        rounds, callbacks = (
+            range(1, (num_rounds or self._settings.rounds) + 1),
+            [evaluate_centrally, *self._callbacks],
+        )
         result = run_rounds(self, grid, initial_arrays, rounds, callbacks, timeout=timeout)
         result.evaluate_metrics_serverapp = central
         return result
@@ -88,12 +87,10 @@ class RobustStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         settings, nodes = self._settings, self._nodes
-        random = generator(settings.seed, Purpose.COHORT, server_round)
-        users = np.sort(random.choice(self._training, settings.users_per_round, replace=False))
+        users = draw_cohort(self._training, settings, server_round)
         losses = np.empty(0)
         if self._aggregator.needs_losses:
-            query = nodes.request("evaluate", users, model=arrays, scaling=self._scaling)
-            losses = _gather_scores(query, nodes.exchange(query)).losses
+            losses = self.score(arrays, users).losses
             users, losses = users[np.isfinite(losses)], losses[np.isfinite(losses)]
         self._without_loss = settings.users_per_round - len(users)
         cohort = Cohort(nodes.users[users], nodes.sizes[users], losses, server_round)
@@ -132,8 +129,8 @@ class RobustStrategy(Strategy):
         )
         if not survived.any():
             self._failed_rounds += 1
-            if self._failed_rounds >= min(MOST_FAILED_ROUNDS, self._last_round):
-                raise _diverged(server_round)
+            if self._failed_rounds >= min(MOST_FAILED_ROUNDS, self._settings.rounds):
+                raise diverged(server_round)
             return None, metrics
         self._failed_rounds = 0
 
@@ -147,32 +144,25 @@ class RobustStrategy(Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if server_round < self._last_round:
-            return []
-        everyone = np.arange(len(self.splits))
-        self._request = self._nodes.request(
-            "evaluate", everyone, model=arrays, scaling=self._scaling
-        )
-        return self._request.messages
+        """Ask for nothing: rounds are for training, and `score` evaluates on demand."""
+        return []
 
-    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        self.scores = _gather_scores(self._request, self._request.replies(replies))
-        if not np.isfinite(self.scores.losses[self._training]).any():
-            raise _diverged(server_round)
-        return MetricRecord({"mean_error": float(self.scores.errors[self.splits == TEST].mean())})
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
+        return None
+
+    def score(self, arrays: ArrayRecord, users: Indices) -> Scores:
+        """Ask the nodes for the loss and error of the users at these positions."""
+        request = self._nodes.request("evaluate", users, model=arrays, scaling=self._scaling)
+        scores = np.empty((2, len(users)))
+        for members, content in zip(request.members, self._nodes.exchange(request), strict=True):
+            scores[:, members] = decode(Scores, content.array_records["scores"])
+        return Scores(*scores)
 
     def summary(self) -> None:
         logging.getLogger("flwr").info("%r with %r", self._aggregator, self._settings)
 
 
-def _gather_scores(request: Request, contents: list[RecordDict]) -> Scores:
-    scores = np.empty((2, sum(map(len, request.members))))
-    for members, content in zip(request.members, contents, strict=True):
-        scores[:, members] = decode(Scores, content.array_records["scores"])
-    return Scores(*scores)
-
-
-def _diverged(round: int) -> FedrobustError:
+def diverged(round: int) -> FedrobustError:
     return FedrobustError(
         f"training diverged: by round {round}, every user's loss or update was NaN or infinite. "
         "Lower the learning rate, or scale the features"

@@ -14,5 +14,4 @@ def project_simplex(point: NDArray[np.float64]) -> NDArray[np.float64]:
     point = (point - point.max()).clip(min=-1)
     descending = np.sort(point)[::-1]
     thresholds = (descending.cumsum() - 1) / np.arange(1, len(point) + 1)
-    projected: NDArray[np.float64] = (point - thresholds.max()).clip(min=0)
-    return projected
+    return (point - thresholds.max()).clip(min=0)

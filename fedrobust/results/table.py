@@ -3,9 +3,11 @@
 import statistics
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedrobust.results.folder import RunFolder
 from fedrobust.results.result import Result, by_strategy
 
 COLUMNS = {
@@ -14,6 +16,11 @@ COLUMNS = {
     "p90": "p90_error",
     "worst 10%": "worst_decile_error",
 }
+
+
+def print_outcome(folder: RunFolder) -> None:
+    Console().print(error_table(folder.results))
+    print(f"Wrote {folder.path}: histogram.png, summary.json, users.csv and the models")
 
 
 def error_table(results: list[Result]) -> Table:

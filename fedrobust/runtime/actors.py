@@ -53,7 +53,7 @@ def gpu_share(workers: int, gpus: int) -> float:
 
 @contextmanager
 def ray_workers(placement: Placement, factory: HandlerFactory, shared: Any) -> Iterator[RayWorkers]:
-    """Start the actors in the caller's Ray session, or else in a private one that ends with them."""
+    """Start the actors in the caller's Ray session, or else in a private one."""
     count, on_gpu = placement.workers, placement.device == "cuda"
     with ExitStack() as stack:
         home = None
@@ -70,7 +70,9 @@ def ray_workers(placement: Placement, factory: HandlerFactory, shared: Any) -> I
         actor_class = ray.remote(num_cpus=1, num_gpus=share)(_Actor)
         # Stored once; the workers on a machine map the same memory.
         stored = ray.put(shared)
-        actors = [actor_class.remote(factory, rank, stored, home) for rank in range(count)]
+        actors: list[Any] = [
+            actor_class.remote(factory, rank, stored, home) for rank in range(count)
+        ]
         for actor in actors:
             stack.callback(ray.kill, actor)
         yield RayWorkers(actors)

@@ -16,7 +16,7 @@ class LoopPath(TrainingPath):
     def train(
         self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64]
     ) -> CohortUpdate:
-        total = ModelState(np.zeros_like(state.parameters), np.zeros_like(state.buffers))
+        parameters, buffers = np.zeros_like(state.parameters), np.zeros_like(state.buffers)
         failed = np.zeros(len(weights), bool)
         rows = torch.from_numpy(schedule.rows).to(self.device)
         gpus = [self.device.index] if self.device.type == "cuda" else []
@@ -29,11 +29,11 @@ class LoopPath(TrainingPath):
                 for batch in range(first, first + schedule.steps[user]):
                     self._step(rows[batch, : schedule.counts[batch]], schedule.lr)
                 trained = read_state(self.module)
-                failed[user] = not all(np.isfinite(vector).all() for vector in trained)
+                failed[user] = not np.isfinite(np.r_[trained.parameters, trained.buffers]).all()
                 if not failed[user]:
-                    for change, after, before in zip(total, trained, state, strict=True):
-                        change += float(weights[user]) * np.subtract(after, before)
-        return CohortUpdate(total, failed)
+                    parameters += float(weights[user]) * (trained.parameters - state.parameters)
+                    buffers += weights[user] * (trained.buffers - state.buffers)
+        return CohortUpdate(ModelState(parameters, buffers), failed)
 
     def _step(self, rows: torch.Tensor, lr: float) -> None:
         parameters: list[torch.Tensor] = list(trainable(self.module).values())

@@ -35,7 +35,9 @@ class Schedule:
     def example_rates(self) -> NDArray[np.float32]:
         """Return the factor of each example's gradient in its step: 0 for padding."""
         counts = self.counts[:, None]
-        return (np.arange(self.rows.shape[1]) < counts) * (self.lr / counts).astype(np.float32)
+        return np.where(np.arange(self.rows.shape[1]) < counts, self.lr / counts, 0).astype(
+            np.float32
+        )
 
 
 def shuffled_epochs(

@@ -6,7 +6,7 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from fedrobust.models.state import trainable, unflatten
-from fedrobust.training.batched import GPU_BYTES_PER_GROUP, BatchedPath, group_size
+from fedrobust.training.batched import GPU_BYTES_PER_GROUP, BatchedPath, Step, Workspace, group_size
 from fedrobust.training.graphs import GraphedStep
 from fedrobust.training.path import UnsupportedError, Workload
 
@@ -30,10 +30,11 @@ class VmappedPath(BatchedPath):
             2 * (4 * size + self._activation_bytes(workload.batch_size)),
             workload.largest_cohort,
         )
-        self.parameters = torch.zeros(capacity, size, device=self.device)
-        self.step = self._step
+        self._parameters = torch.zeros(capacity, size, device=self.device)
+        step: Step = self._step
         if on_gpu:
-            self.step = GraphedStep(self._step, capacity, workload.batch_size, self.device)
+            step = GraphedStep(step, capacity, workload.batch_size, self.device)
+        self.workspaces = [Workspace(self._parameters, step)]
 
     def pack(self, flat: torch.Tensor) -> torch.Tensor:
         return flat
@@ -43,7 +44,7 @@ class VmappedPath(BatchedPath):
 
     def _step(self, rows: torch.Tensor, rates: torch.Tensor) -> None:
         self.module.train()
-        views = unflatten(self.parameters[: len(rows)], self._template.values())
+        views = unflatten(self._parameters[: len(rows)], self._template.values())
         leaves = [view.detach().requires_grad_() for view in views]
         with self.autocast():
             # vmap refuses random operations, which sends models with dropout to the loop.
@@ -55,8 +56,7 @@ class VmappedPath(BatchedPath):
 
     def _forward(self, parameters: list[torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
         named = dict(zip(self._template, parameters, strict=True))
-        logits: torch.Tensor = functional_call(self.module, named, inputs)
-        return logits
+        return functional_call(self.module, named, inputs)
 
     def _activation_bytes(self, batch_size: int) -> int:
         """Measure what autograd keeps of one user's batch."""

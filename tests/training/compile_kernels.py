@@ -24,7 +24,9 @@ TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int8: "*i8", tor
 
 def compile_launch(launch, capability):
     names = launch.kernel.arg_names
-    signature = {name: TYPES[tensor.dtype] for name, tensor in zip(names, launch.arguments, strict=False)}
+    signature = {
+        name: TYPES[tensor.dtype] for name, tensor in zip(names, launch.arguments, strict=False)
+    }
     assert list(signature) + [name for name in names if name in launch.constants] == names
     assert all(tensor.data_ptr() % 16 == 0 for tensor in launch.arguments)
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(signature))}

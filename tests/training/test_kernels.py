@@ -62,7 +62,7 @@ def test_a_cohort_larger_than_a_group_repeats_bit_for_bit(build):
     module = nn.Sequential(nn.Conv2d(1, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 3))
     data = random_federation([3, 9, 1, 4, 5, 2, 8], (1, 6, 6))
     path, schedule = build(module, data, 4, cohort=3), schedule_for(data, 4)
-    assert len(path.parameters) == 3
+    assert len(path.workspaces[0].parameters) == 3
     assert_matches_textbook(path, module, data, schedule)
     first, second = (path.train(read_state(module), schedule, np.ones(7)) for _ in range(2))
     assert np.array_equal(first.change.parameters, second.change.parameters)
@@ -123,5 +123,7 @@ def test_gpu_kernels_compile_for_sm_80_and_sm_90():
 def test_cpu_kernels_with_avx2_tiles():
     tests = ["-m", "pytest", __file__, "-k", "numba and (convnet or random_shapes)"]
     features = "+avx,+avx2,+fma"
-    report = run_apart(tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features, RANDOM_NETWORKS="3")
+    report = run_apart(
+        tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features, RANDOM_NETWORKS="3"
+    )
     assert "4 passed" in report

@@ -52,5 +52,4 @@ def specialized(function: Any) -> Kernel:
     constants = repr([cell.cell_contents for cell in function.__closure__]).encode()
     digest = hashlib.sha256(constants + _TILES_SOURCE).hexdigest()[:16]
     function.__qualname__ = f"{function.__name__}_{digest}"
-    compiled: Kernel = numba.njit(cache=True, nogil=True, error_model="numpy")(function)
-    return compiled
+    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)

@@ -73,7 +73,9 @@ def forward(
     for step in range((K + TK - 1) // TK):
         k = step * TK + tl.arange(0, TK)
         patches = _patches(images, window // (OH * OW), top, left, k, H, W, I, KH, KW, PH, PW)
-        taps = tl.load(filters + k[:, None] * O + o[None, :], (k < K)[:, None] & (o < O)[None, :], 0.0)
+        taps = tl.load(
+            filters + k[:, None] * O + o[None, :], (k < K)[:, None] & (o < O)[None, :], 0.0
+        )
         sums = tl.dot(patches, taps, sums, input_precision="ieee")
 
     if P > 1:
@@ -115,7 +117,9 @@ def loss_gradient(
     descent = correct.to(tl.float32) - odds / tl.sum(odds, 1)[:, None]
     descent *= tl.load(rates + example)[:, None]
     descent = tl.where(tl.load(winners + at, o < O, 0) == NO_WINNER, 0.0, descent)
-    tl.store(gradients + at, descent.to(gradients.dtype.element_ty), (in_batch < B)[:, None] & (o < O))
+    tl.store(
+        gradients + at, descent.to(gradients.dtype.element_ty), (in_batch < B)[:, None] & (o < O)
+    )
 
 
 @triton.jit
@@ -194,14 +198,18 @@ def weight_step(
     if BIAS_APART and k_first >= K:
         for step in range(STEPS):
             m = (split * STEPS + step) * TM + tl.arange(0, TM)
-            error = tl.load(errors + m[:, None] * O + o[None, :], (m < M)[:, None] & (o < O)[None, :], 0.0)
+            error = tl.load(
+                errors + m[:, None] * O + o[None, :], (m < M)[:, None] & (o < O)[None, :], 0.0
+            )
             change += tl.sum(error.to(tl.float32), 0)[None, :]
         k = K + tl.arange(0, TK)
         kept = k == K
     else:
         for step in range(STEPS):
             m = (split * STEPS + step) * TM + tl.arange(0, TM)
-            error = tl.load(errors + m[:, None] * O + o[None, :], (m < M)[:, None] & (o < O)[None, :], 0.0)
+            error = tl.load(
+                errors + m[:, None] * O + o[None, :], (m < M)[:, None] & (o < O)[None, :], 0.0
+            )
             place = tl.minimum(m, M - 1)
             example, top, left = place // (M // B), place // (OW * P) % (OH * P), place % (OW * P)
             patches = _patches(images, example, top, left, k, H, W, I, KH, KW, PH, PW)

@@ -58,7 +58,8 @@ class Network:
         """Return the launches that follow `forward` in a training step."""
         blocks = [placed.block for placed in self._chain]
         gradients = [
-            self._buffer(block.output_size * block.pool**2, self._operands.dtype) for block in blocks
+            self._buffer(block.output_size * block.pool**2, self._operands.dtype)
+            for block in blocks
         ]
         width = next_power_of_2(blocks[-1].outputs)
         examples = min(16, cdiv(4096, width))
@@ -104,7 +105,11 @@ class Network:
             "TI": _tile(block.channels, 64),
             "TO": _tile(block.outputs, self._depth),
         }
-        unpooling = {"O_BEFORE": before.outputs, "OW_BEFORE": before.out_width, "P_BEFORE": before.pool}
+        unpooling = {
+            "O_BEFORE": before.outputs,
+            "OW_BEFORE": before.out_width,
+            "P_BEFORE": before.pool,
+        }
         return Launch(
             kernels.input_gradient,
             (cdiv(positions, tiles["TM"]), cdiv(block.channels, tiles["TI"])),
@@ -156,7 +161,9 @@ class Network:
         }  # fmt: skip
 
     def _buffer(self, per_example: int, dtype: torch.dtype) -> torch.Tensor:
-        return self._weights.new_zeros(len(self._weights), self._batch_size, per_example, dtype=dtype)
+        return self._weights.new_zeros(
+            len(self._weights), self._batch_size, per_example, dtype=dtype
+        )
 
 
 def _tile(size: int, largest: int) -> int:

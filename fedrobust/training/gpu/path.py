@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from fedrobust.models.state import ModelState
-from fedrobust.training.batched import GPU_BYTES_PER_GROUP, group_size
+from fedrobust.training.batched import GPU_BYTES_PER_GROUP, Workspace, group_size
 from fedrobust.training.fused import ALIGNMENT, FusedPath
 from fedrobust.training.gpu.launches import Network
 from fedrobust.training.graphs import GraphedStep
@@ -35,27 +35,32 @@ class TritonPath(FusedPath):
 
         per_user = 6 * self.row_size + dtype.itemsize * workload.batch_size * numbers
         capacity = group_size(GPU_BYTES_PER_GROUP, per_user, workload.largest_cohort)
-        self.parameters = torch.zeros(capacity, self.row_size, device=self.device)
-        self._operands = self.parameters.to(dtype)
-        self._training = Network(self.chain, self.parameters, self._operands, workload.batch_size, True)
+        self._weights = torch.zeros(capacity, self.row_size, device=self.device)
+        self._operands = self._weights.to(dtype)
+        self._training = Network(
+            self.chain, self._weights, self._operands, workload.batch_size, True
+        )
         self._rows = torch.zeros_like(self._training.rates[..., 0], dtype=torch.int64)
         self.step_launches = self._training.forward + self._training.backward(
             self._rows, self.examples.labels, self.classes
         )
-        self.step = GraphedStep(self._step, capacity, workload.batch_size, self.device)
+        step = GraphedStep(self._step, capacity, workload.batch_size, self.device)
+        self.workspaces = [Workspace(self._weights, step)]
 
         # Evaluation is one user with a large batch, who borrows the first row of parameters.
         per_example = dtype.itemsize * sum(placed.block.input_size for placed in self.chain)
         self._chunk = max(1, min(BYTES_PER_EVALUATION // per_example, MOST_EXAMPLES_PER_EVALUATION))
-        self.evaluation = Network(self.chain, self.parameters[:1], self._operands[:1], self._chunk, False)
+        self.evaluation = Network(
+            self.chain, self._weights[:1], self._operands[:1], self._chunk, False
+        )
         self.evaluation.rates.fill_(1)
 
-    def begin_group(self, start: torch.Tensor, users: int) -> None:
-        super().begin_group(start, users)
-        self._operands[:users] = start
+    def begin_group(self, parameters: torch.Tensor, start: torch.Tensor) -> None:
+        super().begin_group(parameters, start)
+        self._operands[: len(parameters)] = start
 
     def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
-        self.begin_group(self.pack(torch.from_numpy(state.parameters).to(self.device)), 1)
+        self.begin_group(self._weights[:1], self.pack(self._on_device(state.parameters)))
         for chunk in rows.split(self._chunk):
             self._gather(chunk[None], self.evaluation)
             for launch in self.evaluation.forward:
