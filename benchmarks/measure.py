@@ -77,6 +77,7 @@ def measure(trial: Trial) -> Measurement:
             time.sleep(SECONDS_BETWEEN_SAMPLES)
     if any(codes):
         raise RuntimeError(f"{contender} failed on {trial.case}:\n{log.read_text()[-3000:]}")
+    print(f"{trial.case}: {contender} took {time.time() - started:.0f} s", file=sys.stderr)
     report = json.loads((trial.folder / "0.json").read_text())
     ends = report["round_ends"]
     return Measurement(

@@ -48,7 +48,7 @@ class Settings:
         return float(self.lr)
 
 
-_QUICK = Settings(rounds=250, users_per_round=20, lr=0.25, lr_schedule="cosine")
+_QUICK = Settings(rounds=200, users_per_round=20, lr=0.4, lr_schedule="cosine")
 _PAPER = Settings(rounds=1000, users_per_round=100, lr=0.32, lr_schedule="step")
 
 # Preset, then model. The paper has no MLP, so the MLP follows its ConvNet protocol.

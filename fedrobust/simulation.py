@@ -23,7 +23,7 @@ from fedrobust.models.networks import reference_network
 from fedrobust.results.environment import hardware, versions
 from fedrobust.results.folder import RunFolder
 from fedrobust.results.result import Result
-from fedrobust.runtime.placement import Placement, place
+from fedrobust.runtime.placement import Job, Placement, place
 from fedrobust.runtime.workers import Handler, start_workers
 from fedrobust.settings import PRECISIONS, Settings
 from fedrobust.terminal import notices
@@ -107,11 +107,9 @@ def simulate_runs(
 
     module = initial_model(runs[0].settings.seed)
     check_model(module, data.example_shape, data.classes)
-    cohort = max(run.settings.users_per_round for run in runs)
-    placement = place(
-        device, workers, cohort, sum(_example_passes(data, run.settings) for run in runs)
-    )
-    setup = TrainerSetup(module, runs[0].settings.batch_size, cohort, placement.device, precision)
+    job = size_up(data, module, [run.settings for run in runs])
+    placement = place(device, workers, job)
+    setup = TrainerSetup(module, runs[0].settings.batch_size, job.users_per_round, placement.device, precision)
     if progress:
         notices.print(f"{data!r}; {placement}")
 
@@ -147,9 +145,15 @@ def simulated_nodes(data: Federation, setup: TrainerSetup, placement: Placement)
         yield Nodes(WorkerGrid(workers))
 
 
-def _example_passes(data: Federation, settings: Settings) -> int:
-    user_epochs = settings.rounds * settings.users_per_round * settings.local_epochs
-    return int((user_epochs + len(data.users)) * data.sizes.mean())
+def size_up(data: Federation, module: nn.Module, runs: Sequence[Settings]) -> Job:
+    per_round = [run.users_per_round * run.local_epochs * data.sizes.mean() for run in runs]
+    training = sum(run.rounds * examples for run, examples in zip(runs, per_round, strict=True))
+    return Job(
+        users_per_round=max(run.users_per_round for run in runs),
+        examples_per_round=max(per_round),
+        examples_in_all=training + len(runs) * len(data.labels),
+        parameters=sum(parameter.numel() for parameter in module.parameters()),
+    )
 
 
 def _simulated_node(setup: TrainerSetup, rank: int, data: Federation) -> Handler:

@@ -146,7 +146,7 @@ def assert_matches_textbook(path, module, data, schedule, tolerance=2e-5):
 
 
 def random_network(seed):
-    """A chain of blocks of random shapes. Returns the module, an example's shape and the classes."""
+    """Return a chain of blocks of random shapes, an example's shape and the classes."""
     random = np.random.default_rng(seed)
     torch.manual_seed(seed)
 

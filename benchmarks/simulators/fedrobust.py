@@ -11,13 +11,13 @@ from fedrobust.flower.rounds import run_rounds
 from fedrobust.flower.strategy import RobustStrategy
 from fedrobust.models.state import ModelState, read_state, write_state
 from fedrobust.runtime.placement import place
-from fedrobust.simulation import simulated_nodes
+from fedrobust.simulation import simulated_nodes, size_up
 from fedrobust.training.trainer import TrainerSetup
 
 
 def run(trial: Trial) -> nn.Module | float:
     case, data, module = trial.case, load(trial.data), trial.case.network()
-    placement = place(trial.device, trial.contender.processes, case.users, len(data.labels))
+    placement = place(trial.device, trial.contender.processes, size_up(data, module, [case.settings]))
     setup = TrainerSetup(
         module, case.batch_size, case.users, trial.device, trial.contender.precision
     )

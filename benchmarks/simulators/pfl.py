@@ -1,6 +1,7 @@
 """Apple's pfl-research, with resident data, and its own load balancing between processes."""
 
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def run(trial: Trial) -> nn.Module | float:
 
     np.random.seed(0)  # noqa: NPY002  pfl's processes agree through the global generator
     sizes = {user: len(y) for user, (_, y) in users.items()}
-    federation = FederatedDataset(dataset, partial(next, iter(order)), sizes)
+    federation = FederatedDataset(dataset, partial(next, cycle(order)), sizes)
 
     module: Any = trial.network()
     module.loss = lambda x, y: functional.cross_entropy(module(x), y)

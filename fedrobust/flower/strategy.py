@@ -75,10 +75,8 @@ class RobustStrategy(Strategy):
                 central[report.round] = metrics
 
         evaluate_centrally(RoundReport(0, 0.0, initial_arrays, MetricRecord()))
-        rounds, callbacks = (
-            range(1, (num_rounds or self._settings.rounds) + 1),
-            [evaluate_centrally, *self._callbacks],
-        )
+        rounds = range(1, (num_rounds or self._settings.rounds) + 1)
+        callbacks = [evaluate_centrally, *self._callbacks]
         result = run_rounds(self, grid, initial_arrays, rounds, callbacks, timeout=timeout)
         result.evaluate_metrics_serverapp = central
         return result

@@ -47,4 +47,4 @@ def draw_histogram(results: list[Result], path: Path) -> None:
         f"{results[0].summary['dataset']}: {len(results[0].test_errors):,} unseen users"
         + (f", {seeds} seeds" if seeds > 1 else "")
     )
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=130, metadata={"Title": figure.get_suptitle()})

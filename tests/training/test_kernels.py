@@ -71,8 +71,8 @@ def test_a_cohort_larger_than_a_group_repeats_bit_for_bit(build):
 def half_precision_case():
     torch.manual_seed(0)
     module = nn.Sequential(
-        nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 20, 3, padding=1), nn.Flatten(),
-        nn.Linear(320, 5),
+        nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 20, 3, padding=1),
+        nn.Flatten(), nn.Linear(320, 5),
     )  # fmt: skip
     return module, random_federation([12, 5], (1, 10, 10), 5)
 

@@ -1,0 +1,147 @@
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from fedrobust.cli import main
+from fedrobust.models.networks import reference_network
+from tests.helpers import handwriting
+
+SCRIPT = Path(__file__).parents[1] / "simulations/emnist.py"
+SMALL = ["--model", "linear", "--rounds", "3", "--users-per-round", "4", "--workers", "0"]
+
+
+@pytest.fixture
+def archive(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("hand.npz", **handwriting())
+    return "hand.npz"
+
+
+def read_csv(path):
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_run_folder_agrees_with_itself_and_the_table(archive, capsys):
+    flags = ["--seed", "1", "2", "--precision", "float32", "--out", "out"]
+    assert main(["run", "--data", archive, *SMALL, *flags]) == 0
+    table = capsys.readouterr().out
+    summary, rows = json.loads(Path("out/summary.json").read_text()), read_csv("out/users.csv")
+    assert (summary["format"], summary["dataset"], len(summary["runs"])) == (1, "hand", 8)
+    assert ",".join(rows[0]) == "strategy,seed,user,split,examples,loss,error"
+    assert Image.open("out/histogram.png").width > 500
+
+    arrays = handwriting()
+    for run in summary["runs"]:
+        own = [row for row in rows if (row["strategy"], int(row["seed"])) == (run["strategy"], run["seed"])]
+        errors = [float(row["error"]) for row in own if row["split"] == "test"]
+        assert (len(own), run["p90_error"]) == (12, np.percentile(errors, 90))
+        folder = Path("out", run["folder"])
+        assert [row["round"] for row in read_csv(folder / "history.csv")] == ["1", "2", "3"]
+
+        model = reference_network("linear", (1, 28, 28), 4, seed=0)
+        model.load_state_dict(load_file(folder / "model.safetensors"))
+        scaling, first = load_file(folder / "scaling.safetensors"), arrays["writer"] == 0
+        x = torch.from_numpy(arrays["images"][first]) * scaling["factor"] + scaling["offset"]
+        loss = torch.nn.functional.cross_entropy(model(x), torch.from_numpy(arrays["labels"][first]))
+        assert loss.item() == pytest.approx(float(own[0]["loss"]), abs=1e-5)
+    for strategy in ("fedavg", "fedavg:weighting=equal", "superquantile:theta=0.5", "minmax"):
+        means = [100 * run["mean_error"] for run in summary["runs"] if run["strategy"] == strategy]
+        assert [strategy, f"{np.mean(means):.2f}±{np.std(means, ddof=1):.2f}"] in [
+            line.split()[:2] for line in table.splitlines()
+        ]
+
+
+def test_without_a_data_host_the_stand_in_is_named_everywhere(tmp_path, capsys):
+    assert main(["run", *SMALL, "--strategy", "fedavg", "--out", str(tmp_path / "out")]) == 0
+    printed = capsys.readouterr()
+    assert "NOT real writers" in printed.err
+    assert "generated-glyphs" in printed.out
+    for file in (tmp_path / "out").rglob("*.*"):
+        if file.suffix == ".safetensors":
+            assert safe_open(file, "pt").metadata() == {"dataset": "generated-glyphs"}
+        else:
+            assert b"generated-glyphs" in file.read_bytes()
+
+
+def test_users_text_stays_text(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    arrays = handwriting()
+    arrays["writer_names"][:2] = "=1+1", 'a,"é"'
+    np.savez(r"[red]$\x$.npz", **arrays)
+    assert main(["run", "--data", r"[red]$\x$.npz", *SMALL, "--strategy", "fedavg", "--out", "o"]) == 0
+    assert r"[red]$\x$" in capsys.readouterr().out
+    assert [row["user"] for row in read_csv("o/users.csv")[:2]] == ["'=1+1", 'a,"é"']
+
+
+def test_a_run_is_never_overwritten(archive, capsys):
+    command = ["run", "--data", archive, *SMALL, "--strategy", "fedavg", "--out", "out"]
+    assert main(command) == 0
+    before = Path("out/users.csv").read_bytes()
+    assert main([*command, "--seed", "5"]) == 2
+    assert "already holds a run" in capsys.readouterr().err
+    assert Path("out/users.csv").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--rounds many", "--rounds: invalid int value: 'many'"),
+        ("--rounds 0", "rounds must be a whole number, at least 1"),
+        ("--preset fast", "invalid choice: 'fast'"),
+        ("--seed -1", "seed must be"),
+        ("--workers -1", "workers must be"),
+        ("--strategy fedmagic", "unknown strategy 'fedmagic'"),
+        ("--strategy superquantile:theta=2", "theta must be a finite number above 0 and at most 1"),
+        ("--strategy superquantile:alpha=1", "its parameters are: theta, weighting"),
+        ("--strategy nothing.py:Rule", "no such file: nothing.py"),
+        ("--data nothing.npz", "no such file: nothing.npz"),
+        ("--data femnist", "cannot reach"),
+        ("--users-per-round 500", "only 6 of the 12 users"),
+        ("--out hand.npz", "cannot create hand.npz"),
+        pytest.param(
+            "--device cuda",
+            "finds no GPU",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU"),
+        ),
+    ],
+)
+def test_a_mistake_gives_one_line_and_leaves_nothing(archive, capsys, flags, message):
+    with pytest.raises(SystemExit) as stop:
+        sys.exit(main(["run", "--data", archive, *SMALL, "--out", "out", *flags.split()]))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code
+    assert message in line
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_stopping_the_script_stops_its_workers(archive, stop):
+    flags = ["--data", archive, *SMALL, "--workers", "2", "--rounds", "1000000", "--out", "out"]
+    with subprocess.Popen(
+        [sys.executable, SCRIPT, *flags],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background jobs inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as script:
+        assert any("Training path" in line for line in script.stderr)
+        children = psutil.Process(script.pid).children(recursive=True)
+        os.kill(script.pid, stop)
+        assert "Traceback" not in script.stderr.read()
+    assert script.returncode == 128 + stop
+    assert len(children) > 2
+    alive = psutil.wait_procs(children, timeout=20)[1]
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)

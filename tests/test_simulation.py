@@ -1,0 +1,174 @@
+import copy
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import fedrobust as fr
+from fedrobust.models.networks import reference_network
+from fedrobust.settings import PRESETS
+from tests.helpers import flat, handwriting, random_federation
+
+DATA = random_federation([1, 9, 20, 4, 33, 7, 12, 5, 16, 2, 25, 11])
+
+
+def simulate(data=DATA, model="linear", aggregator="fedavg", **options):
+    defaults = {"rounds": 3, "users_per_round": 4, "precision": "float32", "progress": False}
+    return fr.simulate(data, model, aggregator, **defaults | options)
+
+
+def examples_of(user, data=DATA):
+    rows = data.rows(np.array([user]))
+    return torch.from_numpy(data.features[rows]), torch.from_numpy(data.labels[rows])
+
+
+class Recorder(fr.Aggregator):
+    def __init__(self):
+        self.cohorts = []
+
+    def weights(self, cohort):
+        self.cohorts.append(cohort)
+        return cohort.sizes * (cohort.losses >= np.median(cohort.losses))
+
+
+def test_whole_rounds_match_a_plain_loop():
+    torch.manual_seed(0)
+    given, rule = nn.Linear(6, 3), Recorder()
+    model = copy.deepcopy(given)
+    result = simulate(model=given, aggregator=rule, batch_size=100, lr=0.5, lr_schedule="cosine")
+    assert np.array_equal(flat(given), flat(model))
+
+    for cohort, lr in zip(rule.cohorts, (0.5, 0.375, 0.125), strict=True):
+        assert set(result.users["split"][cohort.users]) == {"train"}
+        pairs = map(examples_of, cohort.users)
+        losses = torch.stack([functional.cross_entropy(model(x), y) for x, y in pairs])
+        assert cohort.losses == pytest.approx(losses.tolist(), abs=1e-5)
+        weights = torch.tensor(cohort.sizes) * (losses > losses.median())
+        model.zero_grad()
+        (weights / weights.sum() * losses).sum().backward()
+        torch.optim.SGD(model.parameters(), lr).step()
+    assert flat(result.model) == pytest.approx(flat(model), abs=1e-6)
+    assert result.history["users_trained"].tolist() == [2, 2, 2]
+
+    pairs = map(examples_of, DATA.users)
+    errors = np.array([(model(x).argmax(1) != y).double().mean() for x, y in pairs])
+    assert result.users["error"] == pytest.approx(errors)
+    unseen = errors[result.users["split"] == "test"]
+    statistics = [result.summary[f"{name}_error"] for name in ("mean", "p10", "p90", "worst_decile")]
+    assert statistics == pytest.approx([unseen.mean(), *np.percentile(unseen, [10, 90]), unseen.max()])
+
+
+def test_test_users_have_no_effect_on_the_model_or_the_scaling():
+    arrays = handwriting()
+
+    def run():
+        return simulate(fr.Federation.from_arrays(arrays["images"], arrays["labels"], arrays["writer"]))
+
+    first = run()
+    unseen = np.isin(arrays["writer"], first.users["user"][first.users["split"] == "test"])
+    arrays["images"][unseen] //= 3
+    second = run()
+    assert np.array_equal(flat(first.model), flat(second.model))
+    assert np.array_equal(first.scaling, second.scaling)
+    assert not np.array_equal(first.users["loss"], second.users["loss"])
+
+
+def test_one_aggregator_object_can_be_reused():
+    rule = fr.MinMax()
+    first, second, other = (simulate(aggregator=rule, seed=seed) for seed in (0, 0, 1))
+    assert np.array_equal(flat(first.model), flat(second.model))
+    assert not np.array_equal(flat(first.model), flat(other.model))
+
+
+def test_batchnorm_statistics_are_averaged_and_its_counter_stays_an_integer():
+    data = random_federation([10, 20, 30, 40])
+    model = nn.Sequential(nn.BatchNorm1d(6, momentum=1.0), nn.Linear(6, 3))
+    result = simulate(data, model, rounds=2, users_per_round=2, batch_size=100)
+    rows = data.rows(np.flatnonzero(result.users["split"] == "train"))
+    assert result.model[0].running_mean.numpy() == pytest.approx(data.features[rows].mean(0), abs=1e-6)
+    assert result.model[0].num_batches_tracked.dtype == torch.int64
+    assert result.model[0].num_batches_tracked == 2
+
+
+@pytest.mark.parametrize("rule", ["fedavg", "superquantile:theta=1"])
+def test_a_non_finite_user_is_counted_and_the_rest_renormalised(rule):
+    data = copy.deepcopy(DATA)
+    training = np.flatnonzero(simulate().users["split"] == "train")
+    data.features[data.offsets[training[0]]] = np.nan
+
+    class WithoutFirst(fr.Aggregator):
+        def weights(self, cohort):
+            return cohort.sizes * (cohort.users != training[0])
+
+    result = simulate(data, aggregator=rule, users_per_round=6)
+    wanted = simulate(aggregator=WithoutFirst(), users_per_round=6)
+    assert result.summary["users_failed"] == 3
+    assert flat(result.model) == pytest.approx(flat(wanted.model), abs=1e-6)
+
+
+@pytest.mark.parametrize("rounds", [2, 50])
+def test_divergence_stops_the_run_with_advice(rounds):
+    model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 3))
+    with pytest.raises(fr.FedrobustError, match="Lower the learning rate"):
+        simulate(model=model, lr=1e25, rounds=rounds, batch_size=2)
+
+
+def test_an_error_in_the_model_surfaces_with_its_traceback():
+    class Faulty(nn.Linear):
+        def forward(self, x):
+            if self.training:
+                raise ZeroDivisionError("my own mistake")
+            return super().forward(x)
+
+    with pytest.raises(fr.FedrobustError, match=r"(?s)in forward.*my own mistake"):
+        simulate(model=Faulty(6, 3))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": nn.Linear(5, 3)}, "does not fit"),
+        ({"model": nn.Linear(6, 2)}, "label 2, but the model has only 2 outputs"),
+        ({"model": nn.Linear(6, 3).double()}, "float64"),
+        ({"model": "convnet"}, "convnet needs images"),
+        ({"model": "resnet"}, "model must be one of"),
+        ({"aggregator": fr.FedAvg}, "instance"),
+        ({"users_per_round": 7}, "only 6 of the 12 users"),
+        ({"data": random_federation([5])}, "too few users"),
+        ({"lr": float("nan")}, "lr must be"),
+        ({"workers": 10**6}, "too many"),
+    ],
+)
+def test_bad_input_is_refused_before_any_worker_starts(options, message, monkeypatch):
+    monkeypatch.delattr("fedrobust.simulation.start_workers")
+    with pytest.raises(fr.InputError, match=message):
+        simulate(**options)
+
+
+def test_the_paper_preset_is_the_published_protocol():
+    paper = PRESETS["paper"]["convnet"]
+    assert (paper.rounds, paper.users_per_round, paper.batch_size) == (1000, 100, 16)
+    assert [paper.lr_at(number) for number in (1, 400, 401, 1000)] == [0.32, 0.32, 0.16, 0.08]
+    assert len(flat(reference_network("convnet", (1, 28, 28), 62, seed=0))) == 115_646
+
+
+def test_importing_the_package_loads_neither_torch_nor_ray():
+    code = "import sys, fedrobust.cli, fedrobust; fedrobust.FedAvg; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "ray", "flwr"} & set(loaded)
+
+
+def test_the_python_examples_in_the_docs_run():
+    root = Path(__file__).parents[1]
+    pages = (root / "README.md", root / "docs/python.md")
+    for page in pages:
+        names = {}
+        for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+            exec(example, names)
+        assert names["result"].summary["mean_error"] < 0.5
