@@ -32,7 +32,7 @@ Results = dict[Contender, Measurement]
 
 
 def contenders(case: Case, device: str) -> list[Contender]:
-    """Give the peers every set-up that might be their best, and every one on the paper's case."""
+    """Try every set-up of the peers on the paper's case, and their best float32 one elsewhere."""
     cores, thorough = usable_cores(), case == PAPER
     convolves = any(isinstance(part, nn.Conv2d) for part in case.network().modules())
     ours = [Contender("fedrobust", None, "auto"), Contender("fedrobust", 0, "auto")]
@@ -43,18 +43,15 @@ def contenders(case: Case, device: str) -> list[Contender]:
     if case.strategy != "fedavg":
         return ours
     if device == "cuda":  # pfl takes one process a GPU
-        actors = {4, 8, 12, 16} if thorough else {12}
-        peers = [
-            ("pfl", 1),
-            *(("flower", count) for count in sorted({min(n, cores) for n in actors})),
-        ]
+        actors = (4, 8, 12, 16) if thorough else (12,)
+        peers = [("pfl", 1), *(("flower", min(count, cores)) for count in actors)]
     else:
-        peers = [("pfl", 1), ("pfl", cores), *[("flower", 1)] * thorough, ("flower", cores)]
+        peers = list(product(PEERS, (1, cores) if thorough else (cores,)))
     tunings = [("float32", convolves)]
     if thorough:
-        tunings = [("float32", False), ("float32", True), ("bf16", False), ("bf16", True)]
-    setups = product(dict.fromkeys([*peers, *[("loop", 1)] * thorough]), tunings)
-    return ours + [Contender(*peer, *tuning) for peer, tuning in setups]
+        tunings = [("float32", False), ("float32", True), ("bf16", True)]
+    setups = [Contender(*peer, *tuning) for peer, tuning in product(dict.fromkeys(peers), tunings)]
+    return ours + setups + [Contender("loop")] * thorough
 
 
 def laggards(case: Case, results: Results, initial_loss: float) -> list[Contender]:

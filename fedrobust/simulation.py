@@ -109,7 +109,9 @@ def simulate_runs(
     check_model(module, data.example_shape, data.classes)
     job = size_up(data, module, [run.settings for run in runs])
     placement = place(device, workers, job)
-    setup = TrainerSetup(module, runs[0].settings.batch_size, job.users_per_round, placement.device, precision)
+    setup = TrainerSetup(
+        module, runs[0].settings.batch_size, job.users_per_round, placement.device, precision
+    )
     if progress:
         notices.print(f"{data!r}; {placement}")
 

@@ -94,7 +94,6 @@ def flat(module):
 
 def build_path(kind, module, data, batch_size, precision="float32", device="cpu", cohort=None):
     examples = Examples(data, torch.device(device, 0) if device == "cuda" else torch.device(device))
-    module = copy.deepcopy(module).to(examples.device)
     return kind(Workload(module, examples, batch_size, cohort or len(data.users), precision))
 
 

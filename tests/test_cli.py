@@ -45,7 +45,11 @@ def test_the_run_folder_agrees_with_itself_and_the_table(archive, capsys):
 
     arrays = handwriting()
     for run in summary["runs"]:
-        own = [row for row in rows if (row["strategy"], int(row["seed"])) == (run["strategy"], run["seed"])]
+        own = [
+            row
+            for row in rows
+            if (row["strategy"], int(row["seed"])) == (run["strategy"], run["seed"])
+        ]
         errors = [float(row["error"]) for row in own if row["split"] == "test"]
         assert (len(own), run["p90_error"]) == (12, np.percentile(errors, 90))
         folder = Path("out", run["folder"])
@@ -55,7 +59,9 @@ def test_the_run_folder_agrees_with_itself_and_the_table(archive, capsys):
         model.load_state_dict(load_file(folder / "model.safetensors"))
         scaling, first = load_file(folder / "scaling.safetensors"), arrays["writer"] == 0
         x = torch.from_numpy(arrays["images"][first]) * scaling["factor"] + scaling["offset"]
-        loss = torch.nn.functional.cross_entropy(model(x), torch.from_numpy(arrays["labels"][first]))
+        loss = torch.nn.functional.cross_entropy(
+            model(x), torch.from_numpy(arrays["labels"][first])
+        )
         assert loss.item() == pytest.approx(float(own[0]["loss"]), abs=1e-5)
     for strategy in ("fedavg", "fedavg:weighting=equal", "superquantile:theta=0.5", "minmax"):
         means = [100 * run["mean_error"] for run in summary["runs"] if run["strategy"] == strategy]
@@ -81,7 +87,9 @@ def test_users_text_stays_text(tmp_path, monkeypatch, capsys):
     arrays = handwriting()
     arrays["writer_names"][:2] = "=1+1", 'a,"é"'
     np.savez(r"[red]$\x$.npz", **arrays)
-    assert main(["run", "--data", r"[red]$\x$.npz", *SMALL, "--strategy", "fedavg", "--out", "o"]) == 0
+    assert (
+        main(["run", "--data", r"[red]$\x$.npz", *SMALL, "--strategy", "fedavg", "--out", "o"]) == 0
+    )
     assert r"[red]$\x$" in capsys.readouterr().out
     assert [row["user"] for row in read_csv("o/users.csv")[:2]] == ["'=1+1", 'a,"é"']
 

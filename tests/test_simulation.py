@@ -60,15 +60,21 @@ def test_whole_rounds_match_a_plain_loop():
     errors = np.array([(model(x).argmax(1) != y).double().mean() for x, y in pairs])
     assert result.users["error"] == pytest.approx(errors)
     unseen = errors[result.users["split"] == "test"]
-    statistics = [result.summary[f"{name}_error"] for name in ("mean", "p10", "p90", "worst_decile")]
-    assert statistics == pytest.approx([unseen.mean(), *np.percentile(unseen, [10, 90]), unseen.max()])
+    statistics = [
+        result.summary[f"{name}_error"] for name in ("mean", "p10", "p90", "worst_decile")
+    ]
+    assert statistics == pytest.approx(
+        [unseen.mean(), *np.percentile(unseen, [10, 90]), unseen.max()]
+    )
 
 
 def test_test_users_have_no_effect_on_the_model_or_the_scaling():
     arrays = handwriting()
 
     def run():
-        return simulate(fr.Federation.from_arrays(arrays["images"], arrays["labels"], arrays["writer"]))
+        return simulate(
+            fr.Federation.from_arrays(arrays["images"], arrays["labels"], arrays["writer"])
+        )
 
     first = run()
     unseen = np.isin(arrays["writer"], first.users["user"][first.users["split"] == "test"])
@@ -91,7 +97,9 @@ def test_batchnorm_statistics_are_averaged_and_its_counter_stays_an_integer():
     model = nn.Sequential(nn.BatchNorm1d(6, momentum=1.0), nn.Linear(6, 3))
     result = simulate(data, model, rounds=2, users_per_round=2, batch_size=100)
     rows = data.rows(np.flatnonzero(result.users["split"] == "train"))
-    assert result.model[0].running_mean.numpy() == pytest.approx(data.features[rows].mean(0), abs=1e-6)
+    assert result.model[0].running_mean.numpy() == pytest.approx(
+        data.features[rows].mean(0), abs=1e-6
+    )
     assert result.model[0].num_batches_tracked.dtype == torch.int64
     assert result.model[0].num_batches_tracked == 2
 

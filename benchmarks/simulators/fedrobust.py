@@ -17,7 +17,9 @@ from fedrobust.training.trainer import TrainerSetup
 
 def run(trial: Trial) -> nn.Module | float:
     case, data, module = trial.case, load(trial.data), trial.case.network()
-    placement = place(trial.device, trial.contender.processes, size_up(data, module, [case.settings]))
+    placement = place(
+        trial.device, trial.contender.processes, size_up(data, module, [case.settings])
+    )
     setup = TrainerSetup(
         module, case.batch_size, case.users, trial.device, trial.contender.precision
     )

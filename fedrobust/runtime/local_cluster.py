@@ -51,8 +51,6 @@ def local_cluster(cpus: int, gpus: int) -> Iterator[None]:
             )
         )
         _reload_ray_settings()
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         for_children = {
             "HOME": stack.enter_context(offline_home()),
             # Workers must import whatever this process can, such as the module of a user's model.
@@ -60,6 +58,7 @@ def local_cluster(cpus: int, gpus: int) -> Iterator[None]:
             "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
         }
         stack.callback(ray.shutdown)
+        on_terminate = signal.getsignal(signal.SIGTERM)
         with _environment(for_children):
             ray.init(
                 address="local",
@@ -72,6 +71,8 @@ def local_cluster(cpus: int, gpus: int) -> Iterator[None]:
                     "task_rpc_inlined_bytes_limit": LARGEST_DIRECT_MESSAGE,
                 },
             )
+        if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray replaced the caller's handler
         yield
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fedrobust.errors import first_line
-from fedrobust.models.state import read_state, trainable, unflatten, write_state
+from fedrobust.models.state import read_state, trainable, unflatten
 from fedrobust.training.loop import LoopPath
 from fedrobust.training.path import TrainingPath, UnsupportedError, Workload
 from fedrobust.training.schedule import shuffled_epochs
@@ -66,10 +66,7 @@ def check_against_loop(path: TrainingPath, workload: Workload) -> None:
         logits = torch.cat([chunk.cpu().clone() for chunk in trainer.logits(state, rows)])
         return [*unflatten(torch.from_numpy(change), trainable(workload.module).values()), logits]
 
-    try:
-        found, expected = outcomes(path), outcomes(reference)
-    finally:
-        write_state(workload.module, state)
+    found, expected = outcomes(path), outcomes(reference)
     named = {name: value.detach() for name, value in trainable(workload.module).items()}
     named["the outputs"] = expected[-1]
     for (name, value), ours, theirs in zip(named.items(), found, expected, strict=True):

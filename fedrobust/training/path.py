@@ -1,5 +1,6 @@
 """What every training path is given, and what it must provide."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -42,8 +43,9 @@ class TrainingPath(ABC):
     name: str
 
     def __init__(self, workload: Workload) -> None:
-        self.module, self.examples = workload.module, workload.examples
-        self.device = workload.examples.device
+        self.examples, self.device = workload.examples, workload.examples.device
+        # A copy, so that a path that fails halfway leaves the model whole for the next.
+        self.module = copy.deepcopy(workload.module).to(self.device)
         self.precision = "bf16" if workload.precision == "bf16" else "float32"
 
     @abstractmethod

@@ -1,6 +1,5 @@
 """One node's training and scoring of the users that it holds."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,7 +59,7 @@ class Trainer:
             torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         )
         self._workload = Workload(
-            copy.deepcopy(setup.module).to(device),
+            setup.module,
             Examples(federation, device),
             min(setup.batch_size, int(federation.sizes.max())),
             setup.largest_cohort,

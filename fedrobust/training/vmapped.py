@@ -23,6 +23,16 @@ class VmappedPath(BatchedPath):
         if list(self.module.buffers()):
             raise UnsupportedError("the model has buffers")
         self._template = trainable(self.module)
+        # Ties are resolved here: functional_call's own way breaks a submodule that is used twice.
+        indices = {id(parameter): index for index, parameter in enumerate(self._template.values())}
+        self._places = {
+            name: indices[id(parameter)]
+            for prefix, part in self.module.named_modules()
+            for name, parameter in part.named_parameters(
+                prefix, recurse=False, remove_duplicate=False
+            )
+            if parameter.requires_grad
+        }
         size = sum(parameter.numel() for parameter in self._template.values())
         on_gpu = self.device.type == "cuda"
         capacity = group_size(
@@ -55,8 +65,8 @@ class VmappedPath(BatchedPath):
         torch._foreach_sub_(views, gradients)
 
     def _forward(self, parameters: list[torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
-        named = dict(zip(self._template, parameters, strict=True))
-        return functional_call(self.module, named, inputs)
+        named = {name: parameters[index] for name, index in self._places.items()}
+        return functional_call(self.module, named, inputs, tie_weights=False)
 
     def _activation_bytes(self, batch_size: int) -> int:
         """Measure what autograd keeps of one user's batch."""

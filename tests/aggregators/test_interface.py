@@ -23,7 +23,13 @@ def test_weights_on_any_scale_are_normalised():
 
 @pytest.mark.parametrize(
     ("answer", "problem"),
-    [([1], "shape"), (None, "shape"), ([1, np.nan], "NaN"), ([1, -1], "negative"), ([0, 0], "zeros")],
+    [
+        ([1], "shape"),
+        (None, "shape"),
+        ([1, np.nan], "NaN"),
+        ([1, -1], "negative"),
+        ([0, 0], "zeros"),
+    ],
 )
 def test_bad_weights_name_the_rule_and_the_round(answer, problem):
     with pytest.raises(fr.InputError, match=f"Fixed.weights returned .*{problem}.* round 7"):

@@ -53,7 +53,9 @@ def test_scaling_is_the_papers_and_does_not_care_which_way_the_ink_goes():
 
     def scaled(pixels):
         data = fr.Federation.from_arrays(pixels, np.zeros(40), np.arange(40) // 10)
-        return fit_scaling([pixel_totals(data, np.array(part)) for part in ([0], [1, 2, 3])])(pixels)
+        return fit_scaling([pixel_totals(data, np.array(part)) for part in ([0], [1, 2, 3])])(
+            pixels
+        )
 
     mean = images.mean(axis=0)
     assert scaled(images) == pytest.approx((images - mean) / mean, abs=1e-6)

@@ -62,9 +62,24 @@ def test_a_deployment_gives_the_model_of_the_simulation(tmp_path):
             theirs = {key: arrays[key][own] for key in ("images", "labels", "writer")}
             np.savez(tmp_path / f"node{node}.npz", **arrays | theirs)
             config = f"partition-id={node} data='{tmp_path}/node{node}.npz' device='cpu'"
-            start("flower-supernode", free_port(), "--superlink", f"127.0.0.1:{link}", "--node-config", config)
+            start(
+                "flower-supernode",
+                free_port(),
+                "--superlink",
+                f"127.0.0.1:{link}",
+                "--node-config",
+                config,
+            )
         config = f"model='linear' classes=4 rounds=2 users-per-round=4 lr=0.01 out='{tmp_path}/out'"
-        command = ["flwr", "run", Path(__file__).parents[2], "test", "--stream", "--run-config", config]
+        command = [
+            "flwr",
+            "run",
+            Path(__file__).parents[2],
+            "test",
+            "--stream",
+            "--run-config",
+            config,
+        ]
         subprocess.run(command, env=environment, check=True, timeout=400)
 
     (run,) = json.loads((tmp_path / "out/summary.json").read_text())["runs"]

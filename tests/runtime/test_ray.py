@@ -31,8 +31,14 @@ def test_300_users_a_round_repeat_exactly_and_leave_no_trace(tmp_path):
     assert np.array_equal(flat(first.model), flat(second.model))
     assert (tmp_path / "a/users.csv").read_bytes() == (tmp_path / "b/users.csv").read_bytes()
     assert not ray.is_initialized()
-    ours = {name for name in environment.keys() | os.environ if name.startswith(("RAY_", "HOME", "PYTHONPATH"))}
-    assert {name for name in ours if os.environ.get(name) != environment.get(name)} <= {"RAY_CLIENT_MODE"}
+    ours = {
+        name
+        for name in environment.keys() | os.environ
+        if name.startswith(("RAY_", "HOME", "PYTHONPATH"))
+    }
+    assert {name for name in ours if os.environ.get(name) != environment.get(name)} <= {
+        "RAY_CLIENT_MODE"
+    }
 
 
 @pytest.fixture(scope="class")

@@ -63,18 +63,27 @@ def hooked():
 @pytest.mark.parametrize("name", ["convnet", "linear", "mlp"])
 def test_two_epochs_with_short_batches_and_one_example_users(kind, name):
     module = reference_network(name, (1, 28, 28), 62, seed=0)
-    data = random_federation(SIZES, (1, 28, 28), 62)
-    path = build_path(kind, module, data, 16, device="cpu" if kind is NumbaPath else DEVICE)
+    # Few images: among millions of pooling windows, rounding would tip a near-tie the other way.
+    data = random_federation([1, 4, 5, 11, 1], (1, 28, 28), 62)
+    path = build_path(kind, module, data, 4, device="cpu" if kind is NumbaPath else DEVICE)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert_matches_textbook(path, module, data, schedule_for(data, 16, epochs=2, lr=0.01))
+        assert_matches_textbook(path, module, data, schedule_for(data, 4, epochs=2, lr=0.01))
 
 
 @pytest.mark.parametrize(
     ("make", "expected", "reason"),
     [
         (lambda: flattened(nn.ReLU(True), nn.MaxPool2d(2)), "fused", ""),
-        (lambda: Network(lambda x: functional.max_pool2d(x, 2).relu().view(x.size(0), -1)), "fused", ""),
-        (lambda: Network(lambda x: torch.flatten(torch.max_pool2d(torch.relu(x), 2), 1)), "fused", ""),
+        (
+            lambda: Network(lambda x: functional.max_pool2d(x, 2).relu().view(x.size(0), -1)),
+            "fused",
+            "",
+        ),
+        (
+            lambda: Network(lambda x: torch.flatten(torch.max_pool2d(torch.relu(x), 2), 1)),
+            "fused",
+            "",
+        ),
         (lambda: flattened(nn.Tanh()), "batched", "Tanh"),
         (lambda: flattened(nn.MaxPool2d(2, stride=1)), "batched", "pooling"),
         (lambda: flattened(nn.MaxPool2d(3, ceil_mode=True)), "batched", "pooling"),
@@ -110,7 +119,9 @@ def test_kernels_with_one_wrong_bias_are_set_aside(monkeypatch):
     monkeypatch.setattr(NumbaPath, "unpack", without_last_bias)
     path, reasons = build_path(choose_path, flattened(), random_federation(SIZES, (1, 6, 6)), 8)
     assert isinstance(path, VmappedPath)
-    assert reasons == ["fused CPU kernels set aside: it disagrees with the per-user loop on out.bias"]
+    assert reasons == [
+        "fused CPU kernels set aside: it disagrees with the per-user loop on out.bias"
+    ]
 
 
 def test_dropout_repeats_and_leaves_the_global_generator_alone():
@@ -131,7 +142,9 @@ def test_a_user_who_diverges_is_left_out_and_harms_nobody(kind):
     schedule, weights = schedule_for(data, 8), np.array([1, 1, 1, 0, 1, 1, 1.0])
     wanted = textbook_change(module, data, schedule, weights)
     data.features[data.offsets[3] + 9] = np.nan
-    update = build_path(kind, module, data, 8, cohort=2).train(read_state(module), schedule, np.ones(7))
+    update = build_path(kind, module, data, 8, cohort=2).train(
+        read_state(module), schedule, np.ones(7)
+    )
     assert update.failed.tolist() == (weights == 0).tolist()
     assert update.change.parameters == pytest.approx(wanted, abs=1e-5)
 
@@ -144,7 +157,9 @@ def test_threads_do_not_change_a_single_bit():
         for threads in (1, 3):
             torch.set_num_threads(threads)
             path = build_path(NumbaPath, module, data, 16)
-            changes.append(path.train(read_state(module), schedule_for(data, 16), np.ones(7)).change)
+            changes.append(
+                path.train(read_state(module), schedule_for(data, 16), np.ones(7)).change
+            )
             assert len(path.workspaces) == torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(usual)

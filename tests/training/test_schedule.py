@@ -31,7 +31,9 @@ def test_each_epoch_visits_each_row_once_whoever_else_is_in_the_cohort(sizes, ep
 
 def test_every_order_is_equally_likely_across_seeds_rounds_users_and_epochs():
     users = user_keys(np.arange(30))
-    keys = np.concatenate([round_keys(users, seed, number) for seed in range(6) for number in range(6)])
+    keys = np.concatenate(
+        [round_keys(users, seed, number) for seed in range(6) for number in range(6)]
+    )
     sizes = np.full(len(keys), 4)
     orders = shuffled_epochs(0 * sizes, sizes, keys, epochs=2, batch_size=4, lr=1).rows
     counts = np.unique(orders, axis=0, return_counts=True)[1]

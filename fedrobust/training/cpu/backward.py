@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numba import njit, uintp
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from fedrobust.training.blocks import NO_WINNER, Block
 from fedrobust.training.cpu.machine import (
@@ -18,7 +19,16 @@ from fedrobust.training.cpu.machine import (
     specialized,
     vector_lengths,
 )
-from fedrobust.training.cpu.tiles import add_outer, add_scaled, load, store, transposed, zeros
+from fedrobust.training.cpu.tiles import (
+    add_outer,
+    add_scaled,
+    aligned_scratch,
+    differing_bytes,
+    load,
+    store,
+    transposed,
+    zeros,
+)
 
 FIRST_LEVEL_CACHE_FLOATS = 10_000
 
@@ -130,13 +140,11 @@ def convolution_kernel(block: Block, propagate: bool) -> Kernel:
         shifts = np.empty(NO_WINNER + 1, np.int32)
         for place in range(NO_WINNER + 1):
             shifts[place] = place // pool * line + place % pool * channels
-        starts = np.empty((outputs, at_once * windows + 1), np.int32)
-        values = np.empty((outputs, at_once * windows + 1), np.float32)
+        starts = np.empty((outputs, at_once * windows), np.int32)
+        values = np.empty((outputs, at_once * windows), np.float32)
         found = np.empty(outputs, np.intp)
-        # Both hold one filter a row, and start on a cache line.
-        scratch = np.empty(2 * outputs * patch + LANES, np.float32)
-        filters = scratch[-np.intp(scratch.ctypes.data) // 4 % LANES :]
-        changes = filters[outputs * patch :]
+        # Both hold one filter a row, where the weights hold one a column.
+        filters, changes = aligned_scratch(outputs * patch), aligned_scratch(outputs * patch)
 
         for user in range(len(counts)):
             x, w, dx, count = inputs[user], parameters[user], input_gradients[user], counts[user]
@@ -147,15 +155,10 @@ def convolution_kernel(block: Block, propagate: bool) -> Kernel:
                 _transpose(w, weights_at, filters, patch, outputs, side)
             for first in range(0, count, at_once):
                 examples = min(at_once, count - first)
-                for output in range(outputs):
-                    live = uintp(0)
-                    for window in range(examples * windows):
-                        dy_at = uintp((first * windows + window) * outputs + output)
-                        winner = won[dy_at]
-                        starts[output, live] = corners[window] + shifts[winner]
-                        values[output, live] = dy[dy_at]
-                        live += uintp(winner != NO_WINNER)
-                    found[output] = live
+                begin, length = first * windows * outputs, examples * windows * outputs
+                _list_winners(
+                    dy, won, begin, length, corners, shifts, starts, values, found, outputs
+                )
                 if propagate:
                     for at in range(examples * image):
                         dx[uintp(first * image + at)] = 0
@@ -180,6 +183,27 @@ def convolution_kernel(block: Block, propagate: bool) -> Kernel:
                 _step_biases(w, biases_at, dy, won, count * windows, outputs)
 
     return specialized(backward)
+
+
+@njit(inline="always")
+def _list_winners(
+    dy: Any, won: Any, begin: int, length: int, corners: Any, shifts: Any,
+    starts: Any, values: Any, found: Any, outputs: int,
+) -> None:  # fmt: skip
+    """List, for each output, where its winning patches start and what gradient they get."""
+    for output in range(outputs):
+        found[output] = 0
+    for chunk in range(0, length, 64):
+        live = differing_bytes(won, begin + chunk, NO_WINNER)
+        live &= ~uintp(0) >> uintp(max(0, chunk + 64 - length))
+        while live:
+            local = uintp(chunk) + trailing_zeros(live)
+            live &= live - uintp(1)
+            at, owner = uintp(begin) + local, local % uintp(outputs)
+            slot = uintp(found[owner])
+            starts[owner, slot] = corners[local // uintp(outputs)] + shifts[won[at]]
+            values[owner, slot] = dy[at]
+            found[owner] += 1
 
 
 @njit(inline="always")

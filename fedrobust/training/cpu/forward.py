@@ -4,11 +4,17 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import uintp
+from numba import njit, uintp
 
 from fedrobust.training.blocks import NO_WINNER, Block
-from fedrobust.training.cpu.machine import Kernel, product_tile, specialized
-from fedrobust.training.cpu.tiles import add_outer, load, store, zeros
+from fedrobust.training.cpu.machine import (
+    SUMS_IN_FLIGHT,
+    Kernel,
+    product_tile,
+    specialized,
+    vector_lengths,
+)
+from fedrobust.training.cpu.tiles import add_outer, aligned_scratch, load, store, zeros
 
 # Indices are cast to `uintp` in inner loops: Numba's check for negative ones stops vectorisation.
 
@@ -65,7 +71,7 @@ def forward_kernel(block: Block, pairs: bool) -> Kernel:
         inputs: Any, weights: Any, weights_at: int, parameters: Any, biases_at: int,
         counts: Any, activations: Any, winners: Any,
     ) -> None:  # fmt: skip
-        sums = np.empty(pool * columns * outputs, np.float32)
+        sums = aligned_scratch(pool * columns * outputs)
         for user in range(len(counts)):
             x, w, biases = inputs[user], weights[user], parameters[user, biases_at:]
             y, won = activations[user], winners[user]
@@ -84,19 +90,109 @@ def forward_kernel(block: Block, pairs: bool) -> Kernel:
                                     taps = load(w, w_at + k * outputs, 0, 1, width)
                                     total = add_outer(x, x_at + k, channels, taps, total, pairs)
                             store(sums, (row * columns + column) * outputs + output, outputs, total)
-                for window in range(out_width):
-                    y_at = (strip * out_width + window) * outputs
-                    for output in range(outputs):
-                        corner = window * pool * outputs + output
-                        best, winner = sums[uintp(corner)], 0
-                        for place in range(1, pool * pool):
-                            shift = (place // pool * columns + place % pool) * outputs
-                            value = sums[uintp(corner + shift)]
-                            wins = (value > best) | (value != value)  # NaN must not be lost
-                            best, winner = value if wins else best, place if wins else winner
-                        best += biases[output]
-                        dead = relu & (best <= 0)
-                        y[uintp(y_at + output)] = np.float32(0) if dead else best
-                        won[uintp(y_at + output)] = NO_WINNER if dead else winner
+                y_at = strip * out_width * outputs
+                _pool(sums, 0, biases, y, won, y_at, out_width, outputs, pool, relu)
 
     return specialized(forward)
+
+
+@cache
+def sparse_forward_kernel(block: Block, pairs: bool) -> Kernel:
+    """The same as `forward_kernel`, but skip inputs that are zero across a whole tile.
+
+    After a ReLU most are: six in seven in the paper's ConvNet. Sums keep their order.
+    """
+    channels = block.channels // 2 if pairs else block.channels
+    outputs, pool, relu = block.outputs, block.pool, block.relu
+    height, kernel_height, kernel_width = block.height, block.kernel_height, block.kernel_width
+    out_height, out_width = block.out_height, block.out_width
+    line, run, columns = block.width * channels, kernel_width * channels, out_width * pool
+    # A narrow tile is all zeros more often, so take just enough sums to keep the CPU busy.
+    width = product_tile(2, outputs, exact=False, whole_vectors=pairs)[1]
+    enough = -(-SUMS_IN_FLIGHT // len(vector_lengths(width)))
+    rows = max(size for size in range(1, enough + 1) if columns % size == 0)
+    anchors = block.width - rows + 1
+
+    def forward(
+        inputs: Any, weights: Any, weights_at: int, parameters: Any, biases_at: int,
+        counts: Any, activations: Any, winners: Any,
+    ) -> None:  # fmt: skip
+        sums = aligned_scratch(out_height * pool * columns * outputs)
+        flags = np.empty(anchors * channels, np.uint8)
+        listed = np.empty((height, line + 1), np.uint32)
+        firsts = np.empty((height, anchors + 1), np.uint32)
+        for user in range(len(counts)):
+            x, w, biases = inputs[user], weights[user], parameters[user, biases_at:]
+            y, won = activations[user], winners[user]
+            for example in range(counts[user]):
+                for row in range(height):
+                    start = (example * height + row) * line
+                    _list_live(x, start, flags, listed, firsts, row, anchors, channels, rows)
+                # One kernel row at a time, so that its weights stay in the first-level cache.
+                for next_output in range(0, outputs, width):
+                    output = min(next_output, outputs - width)
+                    for kernel_row in range(kernel_height):
+                        for row in range(out_height * pool):
+                            source = uintp(row + kernel_row)
+                            x_at = (example * height + row + kernel_row) * line
+                            for column in range(0, columns, rows):
+                                w_at = weights_at + (kernel_row * run - column * channels) * outputs
+                                sum_at = (row * columns + column) * outputs + output
+                                total = zeros(rows, width)
+                                if kernel_row:
+                                    total = load(sums, sum_at, outputs, rows, width)
+                                begin = uintp(firsts[source, uintp(column)])
+                                end = uintp(firsts[source, uintp(column + kernel_width)])
+                                for index in range(begin, end):
+                                    k = np.intp(listed[source, index])
+                                    taps = load(w, w_at + k * outputs + output, 0, 1, width)
+                                    total = add_outer(x, x_at + k, channels, taps, total, pairs)
+                                store(sums, sum_at, outputs, total)
+                for strip in range(out_height):
+                    start = strip * pool * columns * outputs
+                    y_at = (example * out_height + strip) * out_width * outputs
+                    _pool(sums, start, biases, y, won, y_at, out_width, outputs, pool, relu)
+
+    return specialized(forward)
+
+
+@njit(inline="always")
+def _list_live(
+    x: Any, start: int, flags: Any, listed: Any, firsts: Any, row: int,
+    pixels: int, channels: int, span: int,
+) -> None:  # fmt: skip
+    """List the places in an image row where a channel is non-zero within `span` pixels."""
+    for at in range(pixels * channels):
+        live = False
+        for shift in range(span):
+            live |= x[uintp(start + shift * channels + at)] != 0
+        flags[at] = live
+    length = uintp(0)
+    for pixel in range(pixels):
+        firsts[row, pixel] = length
+        for channel in range(channels):
+            listed[row, length] = pixel * channels + channel
+            length += flags[uintp(pixel * channels + channel)]
+    firsts[row, pixels] = length
+
+
+@njit(inline="always")
+def _pool(
+    sums: Any, start: int, biases: Any, y: Any, won: Any, y_at: int,
+    windows: int, outputs: int, pool: int, relu: bool,
+) -> None:  # fmt: skip
+    """Turn `pool` rows of sums into one row of activations and winners."""
+    for window in range(windows):
+        for output in range(outputs):
+            corner = start + window * pool * outputs + output
+            best, winner = sums[uintp(corner)], 0
+            for place in range(1, pool * pool):
+                value = sums[
+                    uintp(corner + (place // pool * windows * pool + place % pool) * outputs)
+                ]
+                wins = (value > best) | (value != value)  # NaN must not be lost
+                best, winner = value if wins else best, place if wins else winner
+            best += biases[output]
+            dead, at = relu & (best <= 0), uintp(y_at + window * outputs + output)
+            y[at] = np.float32(0) if dead else best
+            won[at] = NO_WINNER if dead else winner

@@ -16,7 +16,7 @@ LANES, REGISTERS = (
 )
 HAS_BF16 = "+avx512bf16" in _FEATURES
 # Two multiply-add units with a latency of four cycles need this many independent sums.
-_SUMS_IN_FLIGHT = 8
+SUMS_IN_FLIGHT = 8
 _TILES_SOURCE = Path(__file__).with_name("tiles.py").read_bytes()
 
 
@@ -40,7 +40,7 @@ def product_tile(
             if not (exact and (height % rows or width % columns)):
                 tiles = -(-height // rows) * -(-width // columns)
                 loads = rows + 2 * vectors  # a vector may come from the second-level cache
-                cycles = max(rows * vectors, loads, _SUMS_IN_FLIGHT)
+                cycles = max(rows * vectors, loads, SUMS_IN_FLIGHT)
                 options.append((tiles * cycles, tiles * loads, rows, columns))
     return min(options)[2:]
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedrobust.training.blocks import Block
 from fedrobust.training.cpu import backward, forward
 from fedrobust.training.cpu.machine import LANES
 from fedrobust.training.fused import ALIGNMENT, PlacedBlock, round_up
@@ -34,11 +35,14 @@ class Stage:
             pad_height=0,
             pad_width=0,
         )
-        self._placed, self._block, self._batch_size = placed, block, batch_size
+        self._placed, self._batch_size = placed, batch_size
+        self._block: Block = block
         self.inputs: Rows = before.outputs if before else buffer(batch_size, given.input_size)
         self.outputs: Rows = buffer(batch_size, block.output_size)
         self.gradients: Rows = buffer(batch_size, block.output_size)
-        self._winners = buffer(batch_size, block.output_size, dtype=torch.uint8)
+        self._winners = buffer(
+            batch_size * block.output_size + 64, dtype=torch.uint8
+        )  # read 64 at a time
         self._input_gradients: Rows = before.gradients if before else buffer(0)
         self._propagate = before is not None
 
@@ -61,7 +65,9 @@ class Stage:
             self._backward = backward.linear_kernel(block, batch_size, self._propagate)
             self._one_image_each = np.ones(users, np.int64)
         else:
-            self._forward = forward.forward_kernel(block, self.pairs)
+            sparse = before is not None and before._block.relu and block.outputs >= 2 * LANES
+            kernel = forward.sparse_forward_kernel if sparse else forward.forward_kernel
+            self._forward = kernel(block, self.pairs)
             self._backward = backward.convolution_kernel(block, self._propagate)
 
     def forward(self, parameters: Rows, counts: Rows) -> None:

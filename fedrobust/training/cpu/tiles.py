@@ -7,8 +7,9 @@ constants, arrays must be contiguous, offsets count elements, and nothing checks
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
@@ -181,3 +182,26 @@ def transposed(_: Any, tile: Any) -> Any:
         return cgutils.make_anonymous_struct(builder, rows)
 
     return tile(tile), generate
+
+
+@intrinsic
+def differing_bytes(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    """Return a bit for each of 64 bytes, lowest first, that is set where it is not `value`."""
+    vector = ir.VectorType(ir.IntType(8), 64)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        found = builder.load(
+            builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer()), align=1
+        )
+        differs = builder.icmp_unsigned("!=", found, _broadcast(builder, args[2], vector))
+        return builder.bitcast(differs, ir.IntType(64))
+
+    return types.uint64(array, types.intp, types.uint8), generate
+
+
+@njit(inline="always")
+def aligned_scratch(length: int) -> Any:
+    """Return at least `length` unset float32 numbers that start on a cache line."""
+    memory = np.empty(length + 16, np.float32)
+    return memory[-np.intp(memory.ctypes.data) // 4 % 16 :]
