@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DATA ?= femnist
 
-.PHONY: run test lint
+.PHONY: run test lint benchmark gpu-check
 
 run: .venv/installed
 	$(BIN)/python simulations/emnist.py $(ARGS)
@@ -14,6 +15,18 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+benchmark: .venv/installed-peers
+	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite paper wide untuned
+
+gpu-check: .venv/installed-dev .venv/installed-peers
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no GPU")'
+	$(BIN)/python -m pytest tests/training tests/runtime
+	$(BIN)/python -m benchmarks.interfaces --data $(DATA) --rounds 1000
+	for precision in auto float32; do \
+	    $(BIN)/fedrobust run --data $(DATA) --preset paper --seed 1 2 3 --precision $$precision || exit; \
+	done
+	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite paper untuned wide
+
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("fedrobust needs Python 3.11+: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -21,6 +34,6 @@ lint: .venv/installed-dev
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+.venv/installed-dev .venv/installed-peers: .venv/installed-%: .venv/installed
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@

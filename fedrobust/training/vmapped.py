@@ -5,12 +5,12 @@ from torch import nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from fedrobust.models.state import trainable, unflatten
+from fedrobust.models.state import flatten, trainable, unflatten
 from fedrobust.training.batched import GPU_BYTES_PER_GROUP, BatchedPath, Step, Workspace, group_size
 from fedrobust.training.graphs import GraphedStep
 from fedrobust.training.path import UnsupportedError, Workload
 
-CPU_BYTES_PER_GROUP = 24 << 20
+CPU_BYTES_PER_GROUP = 16 << 20
 
 
 class VmappedPath(BatchedPath):
@@ -47,14 +47,18 @@ class VmappedPath(BatchedPath):
         self.workspaces = [Workspace(self._parameters, step)]
 
     def pack(self, flat: torch.Tensor) -> torch.Tensor:
-        return flat
+        return flatten(map(_stored, unflatten(flat, self._template.values())), torch.float32)
 
     def unpack(self, row: torch.Tensor) -> torch.Tensor:
-        return row
+        return flatten(self._views(row[None]), torch.float32)
+
+    def _views(self, rows: torch.Tensor) -> list[torch.Tensor]:
+        stored = unflatten(rows, map(_stored, self._template.values()))
+        return [view.mT if view.ndim == 3 else view for view in stored]
 
     def _step(self, rows: torch.Tensor, rates: torch.Tensor) -> None:
+        views = self._views(self._parameters[: len(rows)])
         self.module.train()
-        views = unflatten(self._parameters[: len(rows)], self._template.values())
         leaves = [view.detach().requires_grad_() for view in views]
         with self.autocast():
             # vmap refuses random operations, which sends models with dropout to the loop.
@@ -80,3 +84,8 @@ class VmappedPath(BatchedPath):
         with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
             self.module(torch.zeros(batch_size, *self.examples.shape, device=self.device))
         return sum(saved.values())
+
+
+def _stored(parameter: torch.Tensor) -> torch.Tensor:
+    """Keep matrices transposed, which is how a linear layer's gradient arrives."""
+    return parameter.T if parameter.ndim == 2 else parameter
