@@ -53,7 +53,7 @@ _PAPER = Settings(rounds=1000, users_per_round=100, lr=0.32, lr_schedule="step")
 
 # Preset, then model. The paper has no MLP, so the MLP follows its ConvNet protocol.
 PRESETS = {
-    "quick": dict.fromkeys(MODELS, _QUICK),
+    "quick": {"convnet": _QUICK, "linear": replace(_QUICK, lr=0.8), "mlp": _QUICK},
     "paper": {
         "convnet": _PAPER,
         "linear": replace(_PAPER, rounds=3000, batch_size=32, lr=1.0, lr_schedule="constant"),

@@ -41,7 +41,8 @@ def test_a_deployment_gives_the_model_of_the_simulation(tmp_path):
         "FLWR_HOME": str(tmp_path),
     }
     (tmp_path / "config.toml").write_text(
-        f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "127.0.0.1:{link}"\ninsecure = true\n'
+        '[superlink]\ndefault = "test"\n'
+        f'[superlink.test]\naddress = "127.0.0.1:{link}"\ninsecure = true\n'
     )
     with ExitStack() as stack:
 
