@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors.torch import save_model
 from torch import nn
 from torch.nn import functional
 
+import fedrobust
 from fedrobust.data.federation import Federation, Indices
 from fedrobust.data.scaling import fit_scaling, pixel_totals
 from fedrobust.data.split import TEST, TRAIN, draw_cohort, split_users
@@ -123,8 +125,14 @@ class Work:
         )
         rounds = range(1, case.rounds + 1)
         cohorts = np.array([draw_cohort(training, case.settings, number) for number in rounds])
+        module = case.network()
         if case.evaluation:
             cohorts = np.tile(np.arange(len(data.users)), (case.rounds, 1))
+            # An untrained model would have the same loss on any data, right or wrong.
+            module = fedrobust.simulate(
+                data, module, rounds=50, lr=case.settings.lr, workers=0, progress=False
+            ).model
+        save_model(module, str(folder / "model"))
         inputs = fit_scaling([pixel_totals(data, training)])(data.features)
         for name, array in vars(Work(inputs, data.labels, data.offsets, cohorts, checked)).items():
             np.save(folder / name, array)

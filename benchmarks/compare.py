@@ -26,13 +26,13 @@ from fedrobust.settings import DEVICES
 PEERS = ("pfl", "flower")
 # Contenders shuffle differently, so their test losses agree only roughly.
 SHARE_OF_MEDIAN_PROGRESS = 0.7
-EVALUATION_TOLERANCE = 0.01
+EVALUATION_TOLERANCE = 0.005
 
 Results = dict[Contender, Measurement]
 
 
 def contenders(case: Case, device: str) -> list[Contender]:
-    """Try every set-up of the peers on the paper's case, and their best float32 one elsewhere."""
+    """Try every set-up of the peers on the paper's case, and the likely float32 ones elsewhere."""
     cores, thorough = usable_cores(), case == PAPER
     convolves = any(isinstance(part, nn.Conv2d) for part in case.network().modules())
     ours = [Contender("fedrobust", None, "auto"), Contender("fedrobust", 0, "auto")]
@@ -47,6 +47,7 @@ def contenders(case: Case, device: str) -> list[Contender]:
         peers = [("pfl", 1), *(("flower", min(count, cores)) for count in actors)]
     else:
         peers = list(product(PEERS, (1, cores) if thorough else (cores,)))
+        peers += [("pfl", 1)] * (case.users <= 10)  # its processes balance poorly on so few
     tunings = [("float32", convolves)]
     if thorough:
         tunings = [("float32", False), ("float32", True), ("bf16", True)]
@@ -72,14 +73,16 @@ def print_case(case: Case, results: Results, baseline: Results, initial_loss: fl
             if contender.simulator in PEERS and contender.precision in precisions
         )
 
-    print(f"\n### {case} (test loss at the start: {initial_loss:.3f})\n")
-    print("| contender | ms a round | vs float32 | vs all | first round, s | GB | GPU GB | loss |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for contender, (seconds, first, memory, gpu_memory, loss) in results.items():
+    print(f"\n### {case} (test loss before training: {initial_loss:.3f})\n")
+    print(
+        "| contender | ms a round | vs float32 | vs all | first round, s | GB | GPU GB | loss | |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|---|")
+    for contender, (seconds, first, memory, gpu_memory, loss, path) in results.items():
         ratios = fastest_peer("float32") / seconds, fastest_peer("float32", "bf16") / seconds
         print(
             f"| {contender} | {1000 * seconds:,.1f} | {ratios[0]:.2f}x | {ratios[1]:.2f}x "
-            f"| {first:.1f} | {memory / 1e9:.2f} | {gpu_memory / 1e9:.2f} | {loss:.3f} |",
+            f"| {first:.1f} | {memory / 1e9:.2f} | {gpu_memory / 1e9:.2f} | {loss:.3f} | {path} |",
             flush=True,
         )
 

@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
-import torch
 
-from benchmarks.trial import Trial
+from benchmarks.trial import Trial, gpu_bytes
 from fedrobust.runtime.local_cluster import QUIET_ENVIRONMENT, offline_home
 from fedrobust.runtime.placement import usable_cores
 
@@ -31,6 +30,7 @@ class Measurement(NamedTuple):
     peak_bytes: int
     peak_gpu_bytes: int
     loss: float
+    path: str
 
 
 def measure(trial: Trial) -> Measurement:
@@ -38,6 +38,8 @@ def measure(trial: Trial) -> Measurement:
     description = json.dumps(asdict(trial), default=str)
     copies = (contender.processes or 1) if contender.simulator == "pfl" else 1
     environment = os.environ | {"PFL_PYTORCH_DEVICE": trial.device}
+    if trial.device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     with ExitStack() as stack:
         if contender.simulator == "flower":
             environment |= QUIET_ENVIRONMENT | {"HOME": stack.enter_context(offline_home())}
@@ -50,7 +52,7 @@ def measure(trial: Trial) -> Measurement:
             }
         output, idle_gpu, started = (
             stack.enter_context(log.open("w")),
-            _gpu_bytes(trial),
+            gpu_bytes(trial.device),
             time.time(),
         )
         processes = [
@@ -73,16 +75,19 @@ def measure(trial: Trial) -> Measurement:
             stack.callback(process.terminate)
         peak = peak_gpu = 0
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
-            peak, peak_gpu = max(peak, _tree_bytes()), max(peak_gpu, _gpu_bytes(trial) - idle_gpu)
+            peak, peak_gpu = (
+                max(peak, _tree_bytes()),
+                max(peak_gpu, gpu_bytes(trial.device) - idle_gpu),
+            )
             time.sleep(SECONDS_BETWEEN_SAMPLES)
     if any(codes):
         raise RuntimeError(f"{contender} failed on {trial.case}:\n{log.read_text()[-3000:]}")
     print(f"{trial.case}: {contender} took {time.time() - started:.0f} s", file=sys.stderr)
     report = json.loads((trial.folder / "0.json").read_text())
     ends = report["round_ends"]
-    return Measurement(
-        float(np.median(np.diff(ends))), ends[0] - started, peak, peak_gpu, report["loss"]
-    )
+    seconds = float(np.median(np.diff(ends))), ends[0] - started
+    peak_gpu = max(peak_gpu, report["gpu_bytes"] - idle_gpu)  # a short run can fall between samples
+    return Measurement(*seconds, peak, peak_gpu, report["loss"], report["path"])
 
 
 def _tree_bytes() -> int:
@@ -92,11 +97,6 @@ def _tree_bytes() -> int:
         with suppress(psutil.Error):
             total += child.memory_full_info().pss
     return total
-
-
-def _gpu_bytes(trial: Trial) -> int:
-    free, total = torch.cuda.mem_get_info() if trial.device == "cuda" else (0, 0)
-    return total - free
 
 
 def _free_port() -> int:

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_model
 from torch import nn
 
 from benchmarks.cases import Case, Work
@@ -36,13 +37,18 @@ class Trial:
     device: str
     folder: Path
     round_ends: list[float] = field(default_factory=list)
+    path: str = ""
 
     @property
     def work(self) -> Work:
         return Work.open(self.folder)
 
+    def initial_model(self) -> nn.Module:
+        load_model(module := self.case.network(), self.folder / "model")
+        return module
+
     def network(self) -> nn.Module:
-        module = self.case.network().to(self.device)
+        module = self.initial_model().to(self.device)
         if self.contender.channels_last:
             module = module.to(memory_format=torch.channels_last)
         return module
@@ -56,6 +62,12 @@ class Trial:
         self.round_ends.append(time.time())
 
 
+def gpu_bytes(device: str) -> int:
+    """Return what all processes together hold of the card's memory."""
+    free, total = torch.cuda.mem_get_info() if device == "cuda" else (0, 0)
+    return total - free
+
+
 def main(description: str, report: str) -> None:
     given = json.loads(description)
     case, contender = Case(**given["case"]), Contender(**given["contender"])
@@ -63,7 +75,8 @@ def main(description: str, report: str) -> None:
     # Each returns the trained model, or after an evaluation the mean loss of all examples.
     outcome = import_module(f"benchmarks.simulators.{contender.simulator}").run(trial)
     loss = outcome if case.evaluation else trial.work.test_loss(outcome.cpu())
-    Path(report).write_text(json.dumps({"round_ends": trial.round_ends, "loss": loss}))
+    facts = {"loss": loss, "path": trial.path, "gpu_bytes": gpu_bytes(trial.device)}
+    Path(report).write_text(json.dumps(facts | {"round_ends": trial.round_ends}))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The settings of one training run, and the presets that name common ones."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from fedrobust.errors import InputError, require_choice, require_count, require_positive
 
@@ -38,6 +38,9 @@ class Settings:
                 "validation_fraction must be at least 0, and with test_fraction add up to less "
                 f"than 1; got {self.validation_fraction} and {self.test_fraction}"
             )
+        for field in fields(self):  # NumPy's scalars cannot go into a Flower message
+            if field.type in (int, float):
+                object.__setattr__(self, field.name, field.type(getattr(self, field.name)))
 
     def lr_at(self, round: int) -> float:
         """Return the local learning rate of a round, counted from 1."""
@@ -45,7 +48,7 @@ class Settings:
             return self.lr * (1 + math.cos(math.pi * (round - 1) / self.rounds)) / 2
         if self.lr_schedule == "step":
             return self.lr * 0.5 ** ((round - 1) // ROUNDS_PER_HALVING)
-        return float(self.lr)
+        return self.lr
 
 
 _QUICK = Settings(rounds=200, users_per_round=20, lr=0.4, lr_schedule="cosine")

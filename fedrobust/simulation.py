@@ -1,5 +1,6 @@
 """Simulation: the data, the ClientApp and the workers on one machine."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -7,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from fedrobust.aggregators.base import Aggregator
@@ -83,6 +85,7 @@ def simulate(
     return result
 
 
+@torch.inference_mode(False)  # which also turns gradients on, whatever the caller has set
 def simulate_runs(
     data: Federation,
     model: nn.Module | str,
@@ -96,6 +99,8 @@ def simulate_runs(
     """Carry out runs that share a batch size, one after another on the same workers."""
     if not isinstance(data, Federation):
         raise InputError("data must be a Federation, from fedrobust.load or Federation.from_arrays")
+    if not isinstance(model, nn.Module | str):
+        raise InputError(f"model must be a torch.nn.Module or a name; got {model!r}")
     require_choice("precision", precision, PRECISIONS)
     for run in runs:
         split_users(len(data.users), run.settings)
@@ -103,7 +108,7 @@ def simulate_runs(
     def initial_model(seed: int) -> nn.Module:
         if isinstance(model, str):
             return reference_network(model, data.example_shape, data.classes, seed)
-        return model
+        return copy.deepcopy(model).cpu()
 
     module = initial_model(runs[0].settings.seed)
     check_model(module, data.example_shape, data.classes)
@@ -116,6 +121,7 @@ def simulate_runs(
         notices.print(f"{data!r}; {placement}")
 
     provenance = {
+        "data_fingerprint": data.fingerprint,  # before the workers start, so that they inherit it
         "model": model if isinstance(model, str) else type(model).__name__,
         "device": placement.device,
         "workers": placement.workers,
@@ -135,7 +141,7 @@ def simulate_runs(
                 announce_path=progress and not index,
             )
             if folder:
-                folder.add(result, {"data_fingerprint": data.fingerprint} | provenance)
+                folder.add(result, provenance)
             results.append(result)
     return results
 

@@ -127,6 +127,24 @@ def test_divergence_stops_the_run_with_advice(rounds):
         simulate(model=model, lr=1e25, rounds=rounds, batch_size=2)
 
 
+def test_batchnorm_survives_a_batch_of_one_and_a_constant_buffer_may_be_infinite():
+    model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    data = random_federation([5, 5, 5, 5])
+    result = simulate(data, model, rounds=1, users_per_round=2, batch_size=4, local_epochs=2)
+    assert result.summary["users_failed"] == 0
+    assert result.model[1].num_batches_tracked == 2
+    assert result.model.mask.tolist() == [0, -torch.inf]
+
+
+def test_numpy_scalars_and_inference_mode_change_nothing(tmp_path):
+    plain = simulate(lr=0.5, lr_schedule="cosine")
+    scalars = {"lr": np.float32(0.5), "users_per_round": np.int64(4), "workers": np.int64(0)}
+    with torch.inference_mode():
+        unusual = simulate(lr_schedule="cosine", out=tmp_path, **scalars)
+    assert np.array_equal(flat(unusual.model), flat(plain.model))
+
+
 def test_an_error_in_the_model_surfaces_with_its_traceback():
     class Faulty(nn.Linear):
         def forward(self, x):

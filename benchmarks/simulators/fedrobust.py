@@ -16,7 +16,7 @@ from fedrobust.training.trainer import TrainerSetup
 
 
 def run(trial: Trial) -> nn.Module | float:
-    case, data, module = trial.case, load(trial.data), trial.case.network()
+    case, data, module = trial.case, load(trial.data), trial.initial_model()
     placement = place(
         trial.device, trial.contender.processes, size_up(data, module, [case.settings])
     )
@@ -25,7 +25,7 @@ def run(trial: Trial) -> nn.Module | float:
     )
     with simulated_nodes(data, setup, placement) as nodes:
         strategy = RobustStrategy(parse_spec(case.strategy), case.settings, nodes)
-        print(strategy.training_path)
+        trial.path = strategy.training_path.partition(";")[0]
         arrays = encode(**read_state(module)._asdict())
         if case.evaluation:
             for _ in range(case.rounds):

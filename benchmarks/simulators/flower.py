@@ -42,7 +42,7 @@ def _answer(trial: Trial, message: Message, context: Context) -> Message:
 
 def run(trial: Trial) -> nn.Module | float:
     assert os.environ["FLWR_TELEMETRY_ENABLED"] == "0", "start this through benchmarks.compare"
-    case, module, nodes = trial.case, trial.case.network(), trial.work.cohorts.shape[1]
+    case, module, nodes = trial.case, trial.initial_model(), trial.work.cohorts.shape[1]
     client, server, results = ClientApp(), ServerApp(), []
     for register in (client.train(), client.evaluate()):
         register(lambda message, context: _answer(trial, message, context))

@@ -27,6 +27,9 @@ class _Evaluation(FederatedAveraging):
         contexts, model, metrics = super().get_next_central_contexts(*arguments, **keywords)
         return contexts and contexts[1:], model, metrics
 
+    def process_aggregated_statistics_from_all_contexts(self, _: Any, __: Any, model: Any) -> Any:
+        return model, Metrics()
+
 
 class _Clock(TrainingProcessCallback):
     def __init__(self, trial: Trial) -> None:

@@ -27,6 +27,7 @@ def client_app(trainer_for: Callable[[Context], Trainer]) -> ClientApp:
         node = ConfigRecord(
             {
                 "rank": int(context.node_config.get("partition-id", 0)),
+                "fingerprint": federation.fingerprint,
                 "dataset": federation.name,
                 "example-shape": list(federation.example_shape),
                 "classes": federation.classes,

@@ -43,7 +43,7 @@ class Request:
 class Nodes:
     """All users, in the order of their ids, whichever nodes hold them.
 
-    Nodes with the same users are replicas and share their work; simulation workers are all
+    Nodes with the same data are replicas and share their work; simulation workers are all
     replicas. Otherwise a user must be on one node only.
     """
 
@@ -63,9 +63,9 @@ class Nodes:
         self.needs_scaling: bool = first["needs-scaling"]
         self.classes: int = max(other["classes"] for other in facts.values())
 
-        replicas: dict[bytes, list[int]] = {}
+        replicas: dict[str, list[int]] = {}
         for node in self._ids:
-            replicas.setdefault(replies[node].array_records["hosted"]["ids"].data, []).append(node)
+            replicas.setdefault(facts[node]["fingerprint"], []).append(node)
         self._replicas = list(replicas.values())
         hosted = [replies[group[0]].array_records["hosted"] for group in self._replicas]
         ids = [record["ids"].numpy() for record in hosted]

@@ -30,18 +30,12 @@ def run_rounds(
     callbacks: Sequence[Callback] = (),
     *,
     timeout: float | None = None,
-    train_config: ConfigRecord | None = None,
-    evaluate_config: ConfigRecord | None = None,
 ) -> Result:
     """Run the given round numbers, starting from `arrays`, and report each to the callbacks."""
     result = Result(arrays)
-    train_config, evaluate_config = (
-        train_config or ConfigRecord(),
-        evaluate_config or ConfigRecord(),
-    )
     for number in rounds:
         started = time.perf_counter()
-        messages = strategy.configure_train(number, result.arrays, train_config, grid)
+        messages = strategy.configure_train(number, result.arrays, ConfigRecord(), grid)
         replies = grid.send_and_receive(messages, timeout=timeout)
         updated, metrics = strategy.aggregate_train(number, replies)
         seconds = time.perf_counter() - started
@@ -50,9 +44,7 @@ def run_rounds(
         if metrics is not None:
             result.train_metrics_clientapp[number] = metrics
 
-        if checks := list(
-            strategy.configure_evaluate(number, result.arrays, evaluate_config, grid)
-        ):
+        if checks := list(strategy.configure_evaluate(number, result.arrays, ConfigRecord(), grid)):
             replies = grid.send_and_receive(checks, timeout=timeout)
             if (scores := strategy.aggregate_evaluate(number, replies)) is not None:
                 result.evaluate_metrics_clientapp[number] = scores

@@ -67,7 +67,7 @@ class RobustStrategy(Strategy):
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
-        """Run `num_rounds`, by default those of the settings."""
+        """Run `num_rounds`, by default those of the settings. The two configs are not used."""
         central: dict[int, MetricRecord] = {}
 
         def evaluate_centrally(report: RoundReport) -> None:
@@ -96,9 +96,9 @@ class RobustStrategy(Strategy):
 
         self._model, self._weights = arrays, weights[weights > 0]
         work = LocalWork(
-            int(settings.seed),
+            settings.seed,
             server_round,
-            int(settings.local_epochs),
+            settings.local_epochs,
             settings.lr_at(server_round),
         )
         self._request = nodes.request(

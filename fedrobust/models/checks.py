@@ -10,8 +10,6 @@ from fedrobust.models.state import trainable
 
 
 def check_model(module: nn.Module, shape: tuple[int, ...], classes: int) -> None:
-    if not isinstance(module, nn.Module):
-        raise InputError(f"model must be a torch.nn.Module or a name; got {module!r}")
     if not trainable(module):
         raise InputError("the model has no trainable parameters")
     for name, parameter in module.named_parameters():

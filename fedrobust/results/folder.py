@@ -68,9 +68,7 @@ class RunFolder:
         runs = [run.summary | {"folder": self._run_name(i)} for i, run in enumerate(self.results)]
         summary = {"format": FORMAT, "dataset": dataset, **provenance, "runs": runs}
         with replacing(self.path / "summary.json") as scratch:
-            scratch.write_text(
-                json.dumps(summary, indent=2, default=lambda number: number.item()) + "\n"
-            )
+            scratch.write_text(json.dumps(summary, indent=2) + "\n")
         with replacing(self.path / "histogram.png") as scratch:
             draw_histogram(self.results, scratch)
 

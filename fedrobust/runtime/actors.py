@@ -11,10 +11,12 @@ from typing import Any
 import ray
 import torch
 
-from fedrobust.errors import FedrobustError, InputError, first_line
+from fedrobust.errors import FedrobustError, InputError
 from fedrobust.runtime.local_cluster import local_cluster
 from fedrobust.runtime.placement import Placement
 from fedrobust.runtime.workers import HandlerFactory
+
+SECONDS_TO_START = 300
 
 
 class _Actor:
@@ -43,7 +45,7 @@ def _wait(rank: int, answer: Any) -> Any:
     try:
         return ray.get(answer)
     except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
-        raise FedrobustError(f"worker {rank} died: {first_line(error)}") from error
+        raise FedrobustError(f"worker {rank} died: {error}") from error
 
 
 def gpu_share(workers: int, gpus: int) -> float:
@@ -75,4 +77,10 @@ def ray_workers(placement: Placement, factory: HandlerFactory, shared: Any) -> I
         ]
         for actor in actors:
             stack.callback(ray.kill, actor)
+        ready = [actor.__ray_ready__.remote() for actor in actors]
+        if ray.wait(ready, num_returns=count, timeout=SECONDS_TO_START)[1]:
+            raise FedrobustError(
+                f"Ray did not start {count} workers in {SECONDS_TO_START} s; "
+                "is other work holding its CPUs or GPUs?"
+            )
         yield RayWorkers(actors)

@@ -1,7 +1,11 @@
 """Chooses the device and the number of workers."""
 
+import math
 import os
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,6 +19,7 @@ SMALLEST_ROUND_FOR_RAY = 200_000_000  # examples times parameters
 USERS_PER_WORKER = 3
 MOST_DEFAULT_WORKERS = 32
 MOST_WORKERS_PER_CORE = 4
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,14 @@ class Job(NamedTuple):
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the cores that this process may run on, within a container's quota."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with suppress(OSError, ValueError):  # no such file, or a quota of "max"
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 def resolve_device(device: str) -> str:
@@ -55,6 +67,8 @@ def place(device: str, workers: int | None, job: Job) -> Placement:
     """Fill in what was left open with the fastest choice."""
     device, cores = resolve_device(device), usable_cores()
     if workers is None:
+        if (ray := sys.modules.get("ray")) and ray.is_initialized():
+            cores = min(cores, int(ray.cluster_resources().get("CPU", 0)))
         small = (
             job.examples_in_all < FEWEST_EXAMPLES_FOR_RAY
             or job.examples_per_round * job.parameters < SMALLEST_ROUND_FOR_RAY
@@ -69,4 +83,4 @@ def place(device: str, workers: int | None, job: Job) -> Placement:
             f"{workers} workers are too many for {cores} cores; "
             f"the limit is {MOST_WORKERS_PER_CORE} a core"
         )
-    return Placement(device, workers)
+    return Placement(device, int(workers))

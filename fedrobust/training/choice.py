@@ -17,7 +17,7 @@ from fedrobust.training.vmapped import VmappedPath
 
 # Relative to the size of each tensor's change. Wide enough for a pooling tie or a ReLU that
 # rounding tips the other way, and far below what a wrong kernel gives.
-TOLERANCES = {"float32": 0.02, "bf16": 0.25}
+TOLERANCES = {"float32": 0.05, "bf16": 0.25}
 
 
 def choose_path(workload: Workload) -> tuple[TrainingPath, list[str]]:

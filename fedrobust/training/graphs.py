@@ -1,7 +1,9 @@
 """Replays training steps as CUDA graphs, so that a step costs the host one launch."""
 
 import bisect
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -23,12 +25,13 @@ class GraphedStep:
         self._sizes = sorted(
             {min(1 << power, capacity) for power in range(capacity.bit_length() + 1)}
         )
-        self._replays = [partial(self._run, size) for size in self._sizes]
+        self._replays: list[Callable[[], None]] = [partial(self._run, size) for size in self._sizes]
         if device.type == "cuda":
             # Graphs can share memory because none leaves a result in it. Largest first, so that
             # the others fit into its blocks.
             pool = torch.cuda.graph_pool_handle()
-            self._replays = [partial(_capture(run, pool)) for run in self._replays[::-1]][::-1]
+            with _no_collection():
+                self._replays = [_capture(run, pool) for run in self._replays[::-1]][::-1]
 
     def __call__(self, rows: torch.Tensor, rates: torch.Tensor) -> None:
         users = len(rows)
@@ -41,6 +44,19 @@ class GraphedStep:
         self._rates.zero_()
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Free an earlier run's graphs now, because freeing one during a capture aborts it."""
+    gc.collect()
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _capture(run: Callable[[], None], pool: "torch.cuda._POOL_HANDLE") -> Callable[[], None]:
     # Compilation and libraries' first-call set-up cannot be captured, so they happen here.
     warm_up = torch.cuda.Stream()
@@ -50,6 +66,7 @@ def _capture(run: Callable[[], None], pool: "torch.cuda._POOL_HANDLE") -> Callab
         run()
     torch.cuda.current_stream().wait_stream(warm_up)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool):
+    # The outer block restores the stream, which a capture that fails does not.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool=pool):
         run()
     return graph.replay

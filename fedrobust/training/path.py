@@ -16,6 +16,8 @@ from fedrobust.models.state import ModelState, write_state
 from fedrobust.training.examples import Examples
 from fedrobust.training.schedule import Schedule
 
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
 
 class UnsupportedError(Exception):
     """This path cannot train this model here. The message says why."""

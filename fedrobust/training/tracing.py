@@ -26,7 +26,10 @@ _PROBE_EXAMPLES = 3
 def trace_layers(module: nn.Module, example: torch.Tensor) -> list[Layer]:
     """Return the model's layers, or raise `UnsupportedError` naming what stands in the way."""
     if any(
-        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks
+        part._forward_hooks
+        or part._forward_pre_hooks
+        or part._backward_hooks
+        or part._backward_pre_hooks
         for part in module.modules()
     ):
         raise UnsupportedError("the model has hooks")

@@ -1,9 +1,9 @@
 """One node's training and scoring of the users that it holds."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -72,7 +72,7 @@ class Trainer:
         """Adopt the run's scaling, and say which path trains the model and why."""
         self._workload.examples.rescale(scaling)
         if self._path is None:
-            with _repeatable_float32():
+            with repeatable_float32():
                 self._path, reasons = choose_path(self._workload)
             self._description = "; ".join([f"{self._path.name}, {self._path.precision}", *reasons])
         return self._description
@@ -89,7 +89,7 @@ class Trainer:
             batch_size=self._workload.batch_size,
             lr=work.lr,
         )
-        with _repeatable_float32():
+        with repeatable_float32():
             return self._path.train(state, schedule, weights)
 
     def score(self, state: ModelState, users: Indices) -> Scores:
@@ -99,7 +99,7 @@ class Trainer:
         labels = examples.labels[rows]
         outcomes = torch.empty(2, len(rows), device=examples.device)
         done = 0
-        with _repeatable_float32():
+        with repeatable_float32():
             for logits in self._path.logits(state, rows):
                 chunk = slice(done, done := done + len(logits))
                 outcomes[0, chunk] = functional.cross_entropy(
@@ -114,10 +114,17 @@ class Trainer:
 
 
 @contextmanager
-def _repeatable_float32() -> Iterator[None]:
-    """Keep cuDNN from rounding to TF32 or varying between runs, whatever the caller has set."""
-    with (
-        torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
-        torch.enable_grad(),
-    ):
+def repeatable_float32() -> Iterator[None]:
+    """Keep cuDNN from rounding to TF32, as it does by default, and from varying between runs."""
+    cudnn: Any = torch.backends.cudnn
+    wanted = [
+        (cudnn, "deterministic", True),
+        (cudnn, "benchmark", False),
+        (cudnn.conv, "fp32_precision", "ieee"),
+        (cudnn.rnn, "fp32_precision", "ieee"),
+    ]
+    with ExitStack() as stack:
+        for owner, name, value in wanted:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield

@@ -1,14 +1,13 @@
 """The general batched path: any model that `torch.vmap` can run with a weight set per user."""
 
 import torch
-from torch import nn
 from torch.func import functional_call
 from torch.nn import functional
 
 from fedrobust.models.state import flatten, trainable, unflatten
 from fedrobust.training.batched import GPU_BYTES_PER_GROUP, BatchedPath, Step, Workspace, group_size
 from fedrobust.training.graphs import GraphedStep
-from fedrobust.training.path import UnsupportedError, Workload
+from fedrobust.training.path import BatchNorm, UnsupportedError, Workload
 
 CPU_BYTES_PER_GROUP = 16 << 20
 
@@ -18,7 +17,7 @@ class VmappedPath(BatchedPath):
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
-        if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in self.module.modules()):
+        if any(isinstance(part, BatchNorm) for part in self.module.modules()):
             raise UnsupportedError("padding would enter BatchNorm's statistics")
         if list(self.module.buffers()):
             raise UnsupportedError("the model has buffers")

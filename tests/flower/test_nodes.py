@@ -23,7 +23,7 @@ class Partitions:
 
     def __init__(self, *shares):
         setup = TrainerSetup(MODULE, 4, 5, "cpu", "float32")
-        trainers = [Trainer(DATA.select(np.array(share)), setup) for share in shares]
+        trainers = [Trainer(share, setup) for share in shares]
         app = client_app(lambda context: trainers[context.node_config["partition-id"]])
         self.handlers = [serve(app, rank) for rank in range(len(shares))]
 
@@ -36,7 +36,7 @@ class Partitions:
 
 def test_the_result_does_not_depend_on_who_holds_which_users():
     def run(*shares):
-        nodes = Nodes(WorkerGrid(Partitions(*shares)))
+        nodes = Nodes(WorkerGrid(Partitions(*(DATA.select(np.array(share)) for share in shares))))
         settings = Settings(rounds=3, users_per_round=5, batch_size=4, lr=0.01)
         quiet = {"label": "", "progress": False, "announce_path": False}
         return run_experiment(nodes, MODULE, fr.MinMax(), settings, **quiet)
@@ -46,9 +46,10 @@ def test_the_result_does_not_depend_on_who_holds_which_users():
     assert spread.users["loss"] == pytest.approx(whole.users["loss"], abs=1e-5)
 
 
-def test_a_user_on_two_different_nodes_is_refused():
-    with pytest.raises(fr.FedrobustError, match="user 2 is on two different nodes"):
-        Nodes(WorkerGrid(Partitions([0, 1, 2], [2, 3])))
+def test_two_nodes_that_use_the_same_ids_for_different_people_are_refused():
+    others = fr.Federation.from_arrays(255 - ARRAYS["images"], ARRAYS["labels"], ARRAYS["writer"])
+    with pytest.raises(fr.FedrobustError, match="user 0 is on two different nodes"):
+        Nodes(WorkerGrid(Partitions(DATA, others)))
 
 
 @given(st.lists(st.integers(1, 500), min_size=1, max_size=50), st.integers(1, 6))

@@ -91,6 +91,10 @@ class TestInACallersSession:
         with pytest.raises(fr.InputError, match="with 2 CPUs"):
             simulate(workers=3)
 
+    def test_the_default_fits_the_session(self, monkeypatch):
+        monkeypatch.setattr(placement, "usable_cores", lambda: 64)
+        assert placement.place("cpu", None, placement.Job(100, 1e9, 1e9, 1000)).workers == 2
+
 
 @pytest.mark.parametrize(("workers", "gpus"), [(1, 1), (3, 1), (7, 1), (3, 2), (2, 4)])
 def test_gpu_shares_fit_every_worker_and_spread_them_evenly(workers, gpus):
@@ -112,3 +116,11 @@ def test_the_default_is_ray_where_it_pays(monkeypatch, cores, change, workers):
     monkeypatch.setattr(placement, "usable_cores", lambda: cores)
     job = placement.Job(30, examples_per_round=6000, examples_in_all=1e6, parameters=115_000)
     assert placement.place("cpu", None, job._replace(**change)).workers == workers
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("150000 100000", 2), ("max 100000", 64)])
+def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path, quota, cores):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(placement, "CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert placement.usable_cores() == cores

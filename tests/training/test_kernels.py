@@ -52,7 +52,7 @@ def test_one_step_matches_autograd_on_random_shapes(build, seed):
 @pytest.mark.parametrize("name", ["convnet", "linear", "mlp"])
 def test_reference_networks_over_two_epochs_with_short_batches(build, name):
     module = reference_network(name, (1, 28, 28), 62, seed=0)
-    data = random_federation([1, 6], (1, 28, 28), 62)
+    data = random_federation([1, 6], (1, 28, 28), 62, seed=17)  # no near-ties in pooling
     path = build(module, data, 4)
     assert_matches_textbook(path, module, data, schedule_for(data, 4, epochs=2, lr=0.01))
 
@@ -95,7 +95,14 @@ def test_half_precision_on_the_gpu(triton_path, monkeypatch):
     if DEVICE == "cpu":  # the interpreter cannot multiply bfloat16
         monkeypatch.setattr("fedrobust.training.gpu.path.HALF", torch.float16)
     module, data = half_precision_case()
-    assert_rounded_but_right(build_path(triton_path, module, data, 8, "auto", DEVICE), module, data)
+    path = build_path(triton_path, module, data, 8, "auto", DEVICE)
+    assert_rounded_but_right(path, module, data)
+
+    weights, step = path.workspaces[0]
+    before = weights[0].clone()
+    step(torch.arange(8, device=DEVICE)[None], torch.full((1, 8), 0.1, device=DEVICE))
+    assert (weights[0] - before).norm() > 0.1
+    assert torch.equal(path._operands[0], weights[0].to(path._operands.dtype))
 
 
 def run_apart(arguments, **changes):

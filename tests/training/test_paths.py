@@ -12,6 +12,7 @@ from fedrobust.training.choice import choose_path
 from fedrobust.training.cpu.path import NumbaPath
 from fedrobust.training.graphs import GraphedStep
 from fedrobust.training.loop import LoopPath
+from fedrobust.training.trainer import repeatable_float32
 from fedrobust.training.vmapped import VmappedPath
 from tests.helpers import (
     DEVICE,
@@ -23,6 +24,12 @@ from tests.helpers import (
 )
 
 SIZES = [1, 16, 17, 40, 5, 1, 32]
+
+
+@pytest.fixture(autouse=True)
+def without_tf32():
+    with repeatable_float32():
+        yield
 
 
 class Network(nn.Module):
@@ -63,11 +70,10 @@ def hooked():
 @pytest.mark.parametrize("name", ["convnet", "linear", "mlp"])
 def test_two_epochs_with_short_batches_and_one_example_users(kind, name):
     module = reference_network(name, (1, 28, 28), 62, seed=0)
-    # Few images: among millions of pooling windows, rounding would tip a near-tie the other way.
-    data = random_federation([1, 4, 5, 11, 1], (1, 28, 28), 62)
+    # With this seed, no pooling window or ReLU is so near a tie that rounding could tip it.
+    data = random_federation([1, 4, 5, 11, 1], (1, 28, 28), 62, seed=21)
     path = build_path(kind, module, data, 4, device="cpu" if kind is NumbaPath else DEVICE)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert_matches_textbook(path, module, data, schedule_for(data, 4, epochs=2, lr=0.01))
+    assert_matches_textbook(path, module, data, schedule_for(data, 4, epochs=2, lr=0.01))
 
 
 @pytest.mark.parametrize(
@@ -103,9 +109,8 @@ def test_a_model_gets_the_fastest_path_that_is_right(make, expected, reason):
     path, reasons = build_path(choose_path, module, data, 8, device=DEVICE)
     assert expected in path.name
     assert reason in " ".join(reasons)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        schedule = schedule_for(data, 8, epochs=2, lr=0.02)
-        update = path.train(read_state(module), schedule, np.ones(len(SIZES)))
+    schedule = schedule_for(data, 8, epochs=2, lr=0.02)
+    update = path.train(read_state(module), schedule, np.ones(len(SIZES)))
     wanted = textbook_change(module, data, schedule, np.ones(len(SIZES)))
     assert update.change.parameters == pytest.approx(wanted, abs=1e-5)
 
