@@ -46,8 +46,10 @@ def contenders(case: Case, device: str) -> list[Contender]:
         actors = (4, 8, 12, 16) if thorough else (12,)
         peers = [("pfl", 1), *(("flower", min(count, cores)) for count in actors)]
     else:
-        peers = list(product(PEERS, (1, cores) if thorough else (cores,)))
+        peers = list(product(PEERS, (1, cores))) if thorough else [("pfl", cores)]
         peers += [("pfl", 1)] * (case.users <= 10)  # its processes balance poorly on so few
+        # On a CPU Flower trails pfl, and needs minutes for a thousand nodes.
+        peers += [("flower", cores)] * (case == Case(case.model))
     tunings = [("float32", convolves)]
     if thorough:
         tunings = [("float32", False), ("float32", True), ("bf16", True)]

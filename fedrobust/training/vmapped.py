@@ -21,6 +21,8 @@ class VmappedPath(BatchedPath):
             raise UnsupportedError("padding would enter BatchNorm's statistics")
         if list(self.module.buffers()):
             raise UnsupportedError("the model has buffers")
+        if self._examples_interact():
+            raise UnsupportedError("examples in a batch affect each other, and so would padding")
         self._template = trainable(self.module)
         # Ties are resolved here: functional_call's own way breaks a submodule that is used twice.
         indices = {id(parameter): index for index, parameter in enumerate(self._template.values())}
@@ -70,6 +72,16 @@ class VmappedPath(BatchedPath):
     def _forward(self, parameters: list[torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
         named = {name: parameters[index] for name, index in self._places.items()}
         return functional_call(self.module, named, inputs, tie_weights=False)
+
+    @torch.no_grad()
+    def _examples_interact(self) -> bool:
+        example = self.examples.inputs(torch.zeros(1, dtype=torch.int64, device=self.device))
+        self.module.eval()
+        first, second = (
+            self.module(torch.cat([example, neighbour]))[0]
+            for neighbour in (example, 1 - 3 * example)
+        )
+        return not torch.allclose(first, second, atol=1e-6)
 
     def _activation_bytes(self, batch_size: int) -> int:
         """Measure what autograd keeps of one user's batch."""

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -57,13 +58,10 @@ class TestInACallersSession:
         assert ray.is_initialized()
 
     def test_every_listener_is_on_loopback(self):
-        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        sockets = [
-            socket
-            for process in processes
-            if process.status() != psutil.STATUS_ZOMBIE
-            for socket in process.net_connections()
-        ]
+        sockets = []
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):  # an earlier test's actor, on its way out
+                sockets += process.net_connections()
         addresses = [socket.laddr.ip for socket in sockets if socket.status == "LISTEN"]
         assert len(addresses) > 2
         for address in addresses:

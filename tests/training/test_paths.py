@@ -100,7 +100,7 @@ def test_two_epochs_with_short_batches_and_one_example_users(kind, name):
         (tied, "batched", "tied"),
         (hooked, "batched", "hooks"),
         (lambda: flattened(nn.BatchNorm2d(4), bias=False), "loop", "BatchNorm"),
-        (lambda: Network(lambda x: (x - x.mean(0) / 2).flatten(1)), "loop", "disagrees"),
+        (lambda: Network(lambda x: (x - x.mean(0) / 2).flatten(1)), "loop", "affect each other"),
         (lambda: Network(lambda x: (x if x.sum() > 0 else -x).flatten(1)), "loop", "control flow"),
     ],
 )

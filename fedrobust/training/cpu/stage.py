@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedrobust.training.blocks import Block
-from fedrobust.training.cpu import backward, forward
+from fedrobust.training.cpu import backward, forward, sparse_backward
 from fedrobust.training.cpu.machine import LANES
 from fedrobust.training.fused import ALIGNMENT, PlacedBlock, round_up
 
@@ -68,7 +68,8 @@ class Stage:
             sparse = before is not None and before._block.relu and block.outputs >= 2 * LANES
             kernel = forward.sparse_forward_kernel if sparse else forward.forward_kernel
             self._forward = kernel(block, self.pairs)
-            self._backward = backward.convolution_kernel(block, self._propagate)
+            self._backward = sparse_backward.weight_step_kernel(block)
+            self._input_gradient = sparse_backward.input_gradient_kernel(block)
 
     def forward(self, parameters: Rows, counts: Rows) -> None:
         block, placed, users = self._block, self._placed, len(counts)
@@ -96,13 +97,16 @@ class Stage:
         )
 
     def backward(self, parameters: Rows, counts: Rows) -> None:
-        placed = self._placed
-        self._backward(
-            self._x, parameters, placed.weights_at, placed.biases_at,
-            counts, self.gradients, self._winners, self._dx,
-        )  # fmt: skip
-        if self._padded and self._propagate:
-            self._images(self._input_gradients)[:] = self._interior(self._dx)
+        placed, flowing = self._placed, (counts, self.gradients, self._winners)
+        arguments = (self._x, parameters, placed.weights_at, placed.biases_at, *flowing)
+        if placed.block.is_linear:
+            self._backward(*arguments, self._dx)
+            return
+        if self._propagate:  # first, while the weights are still those of the forward pass
+            self._input_gradient(parameters, placed.weights_at, *flowing, self._dx)
+            if self._padded:
+                self._images(self._input_gradients)[:] = self._interior(self._dx)
+        self._backward(*arguments)
 
     def _images(self, rows: Rows, padded: bool = False) -> Rows:
         block = self._block if padded else self._placed.block
