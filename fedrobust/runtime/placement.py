@@ -15,6 +15,7 @@ from fedrobust.settings import DEVICES
 
 # Below these, Ray costs more than it saves: seconds to start, and milliseconds a round.
 FEWEST_EXAMPLES_FOR_RAY = 200_000
+FEWEST_EXAMPLES_A_ROUND_FOR_RAY = 2_500
 SMALLEST_ROUND_FOR_RAY = 200_000_000  # examples times parameters
 USERS_PER_WORKER = 3
 MOST_DEFAULT_WORKERS = 32
@@ -71,6 +72,7 @@ def place(device: str, workers: int | None, job: Job) -> Placement:
             cores = min(cores, int(ray.cluster_resources().get("CPU", 0)))
         small = (
             job.examples_in_all < FEWEST_EXAMPLES_FOR_RAY
+            or job.examples_per_round < FEWEST_EXAMPLES_A_ROUND_FOR_RAY
             or job.examples_per_round * job.parameters < SMALLEST_ROUND_FOR_RAY
         )
         # One GPU is fastest in-process: a Ray round trip takes as long as a round's training.

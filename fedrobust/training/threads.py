@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -30,11 +31,16 @@ def map_in_order(
         finally:
             free.put(space)
 
-    # PyTorch's own threads would compete with these for the same cores.
-    torch_threads = torch.get_num_threads()
+    with ThreadPoolExecutor(len(spaces)) as pool:
+        yield from pool.map(borrow_and_work, pieces)
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Keep PyTorch's own threads, which spin while they wait, off the cores that kernels need."""
+    before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with ThreadPoolExecutor(len(spaces)) as pool:
-            yield from pool.map(borrow_and_work, pieces)
+        yield
     finally:
-        torch.set_num_threads(torch_threads)
+        torch.set_num_threads(before)

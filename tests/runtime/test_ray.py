@@ -107,6 +107,7 @@ def test_gpu_shares_fit_every_worker_and_spread_them_evenly(workers, gpus):
         (1, {}, 0),
         (8, {"users_per_round": 1}, 0),
         (8, {"examples_in_all": 10_000}, 0),
+        (8, {"examples_per_round": 2000}, 0),
         (8, {"parameters": 100}, 0),
     ],
 )

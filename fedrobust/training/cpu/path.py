@@ -13,7 +13,7 @@ from fedrobust.training.cpu.machine import HAS_BF16
 from fedrobust.training.cpu.stage import Rows, Stage, build_stages
 from fedrobust.training.fused import FusedPath
 from fedrobust.training.path import Workload
-from fedrobust.training.threads import map_in_order
+from fedrobust.training.threads import map_in_order, one_torch_thread
 
 BYTES_PER_GROUP = 1 << 20
 # Threads share the interpreter between kernels, so each needs this many multiply-adds a step.
@@ -56,6 +56,8 @@ class NumbaPath(FusedPath):
         self._gather = forward.gather_kernel(pixels, channels, self._features.dtype.name)
         self._descend = backward.loss_kernel(self.classes, blocks[-1].outputs)
 
+    train = one_torch_thread()(FusedPath.train)
+
     def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         parameters = self.pack(torch.from_numpy(state.parameters))[None].numpy()
 
@@ -69,7 +71,8 @@ class NumbaPath(FusedPath):
             return torch.from_numpy(logits)
 
         chunks = rows.split(EXAMPLES_PER_EVALUATION * EVALUATIONS_PER_CHUNK)
-        return map_in_order(predict, self._evaluators, chunks)
+        with one_torch_thread():
+            yield from map_in_order(predict, self._evaluators, chunks)
 
     def _forward(self, stages: list[Stage], parameters: Rows, rows: Rows, counts: Rows) -> None:
         self._gather(self._features, *self._scaling, rows, counts, stages[0].inputs)
