@@ -29,6 +29,7 @@ def error_table(results: list[Result]) -> Table:
     title = f"{first.summary['dataset']}: error in % on {len(first.test_errors):,} unseen users"
     caption = f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else None
     table = Table(title=Text(title), caption=caption, box=box.SIMPLE_HEAD, collapse_padding=True)
+    table.min_width = len(title)
     table.add_column("strategy", overflow="fold")
     for heading in COLUMNS:
         table.add_column(heading, justify="right", no_wrap=True)
