@@ -55,6 +55,8 @@ def local_cluster(cpus: int, gpus: int) -> Iterator[None]:
             "HOME": stack.enter_context(offline_home()),
             # Workers must import whatever this process can, such as the module of a user's model.
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+            # At Ray's default of 15, any other busy process slows a run several times over.
+            "RAY_worker_niceness": "0",
             "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
         }
         stack.callback(ray.shutdown)
