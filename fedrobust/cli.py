@@ -77,7 +77,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--workers",
         type=int,
         metavar="N",
-        help="Ray actors, or 0 for in-process (default: the fastest)",
+        help="Ray actors, or 0 for in-process (default: by job size)",
     )
     where("--device", choices=DEVICES, default="auto", help="(default: a GPU if there is one)")
     where("--precision", choices=PRECISIONS, default="auto", help="of matrix products' operands")

@@ -61,7 +61,7 @@ def simulate(
         aggregator: A rule, or its text, such as `"superquantile:theta=0.3"`.
         rounds: The number of rounds.
         users_per_round: The size of each round's cohort.
-        workers: 0 runs in this process, and N on N Ray actors. By default, whichever is faster.
+        workers: 0 runs in this process, and N on N Ray actors. By default, Ray for large CPU jobs.
         device: `"auto"`, `"cpu"` or `"cuda"`.
         precision: `"auto"`, `"float32"` or `"bf16"`.
         out: A run folder to write.

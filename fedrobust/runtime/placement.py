@@ -65,7 +65,7 @@ def resolve_device(device: str) -> str:
 
 
 def place(device: str, workers: int | None, job: Job) -> Placement:
-    """Fill in what was left open with the fastest choice."""
+    """Fill in what was left open: Ray for a large job on several cores, else this process."""
     device, cores = resolve_device(device), usable_cores()
     if workers is None:
         if (ray := sys.modules.get("ray")) and ray.is_initialized():
@@ -75,7 +75,7 @@ def place(device: str, workers: int | None, job: Job) -> Placement:
             or job.examples_per_round < FEWEST_EXAMPLES_A_ROUND_FOR_RAY
             or job.examples_per_round * job.parameters < SMALLEST_ROUND_FOR_RAY
         )
-        # One GPU is fastest in-process: a Ray round trip takes as long as a round's training.
+        # On one GPU, Ray would add milliseconds a round and no parallelism.
         if device == "cuda" or small or min(cores, job.users_per_round) < 2:
             return Placement(device, 0)
         workers = min(cores, max(2, job.users_per_round // USERS_PER_WORKER), MOST_DEFAULT_WORKERS)

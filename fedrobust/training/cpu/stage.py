@@ -40,9 +40,8 @@ class Stage:
         self.inputs: Rows = before.outputs if before else buffer(batch_size, given.input_size)
         self.outputs: Rows = buffer(batch_size, block.output_size)
         self.gradients: Rows = buffer(batch_size, block.output_size)
-        self._winners = buffer(
-            batch_size * block.output_size + 64, dtype=torch.uint8
-        )  # read 64 at a time
+        # With room to spare, because kernels read these 64 at a time.
+        self._winners = buffer(batch_size * block.output_size + 64, dtype=torch.uint8)
         self._input_gradients: Rows = before.gradients if before else buffer(0)
         self._propagate = before is not None
 
