@@ -12,9 +12,9 @@ from torch.nn import functional
 
 import fedrobust
 from fedrobust.data.federation import Federation, Indices
-from fedrobust.data.scaling import fit_scaling, pixel_totals
+from fedrobust.data.scaling import PIXELS, fit_scaling, take_totals
 from fedrobust.data.split import TEST, TRAIN, draw_cohort, split_users
-from fedrobust.models.networks import reference_network
+from fedrobust.models.building import build_model
 from fedrobust.settings import MODELS, Settings
 
 CHECKED_USERS = 60
@@ -43,7 +43,7 @@ class Case:
 
     def network(self) -> nn.Module:
         if self.model in MODELS:
-            return reference_network(self.model, (1, 28, 28), 62, seed=0)
+            return build_model(self.model, (1, 28, 28), 62, seed=0)
         torch.manual_seed(0)
         return {"lenet": LeNet, "vgg": small_vgg, "tanh-mlp": tanh_mlp}[self.model]()
 
@@ -54,9 +54,11 @@ class Case:
         return f"{self.model}, {self.users} users, batch {self.batch_size}{rule}"
 
 
+STOCK = "flower.FedAvg:fraction_evaluate=0"
 PAPER = Case(rounds=8)
 SUITES = {
     "paper": [PAPER, replace(PAPER, strategy="superquantile"), replace(PAPER, strategy="minmax")],
+    "stock": [Case(), Case(strategy=STOCK), Case("linear"), Case("linear", strategy=STOCK)],
     "wide": [
         case
         for model in MODELS
@@ -118,13 +120,10 @@ class Work:
 
     @staticmethod
     def save(data: Federation, case: Case, folder: Path) -> None:
-        splits = split_users(len(data.users), case.settings)
-        training, checked = (
-            np.flatnonzero(splits == TRAIN),
-            np.flatnonzero(splits == TEST)[:CHECKED_USERS],
-        )
+        sides = split_users(data.sizes, case.settings)
+        training, checked = sides[TRAIN].users, sides[TEST].users[:CHECKED_USERS]
         rounds = range(1, case.rounds + 1)
-        cohorts = np.array([draw_cohort(training, case.settings, number) for number in rounds])
+        cohorts = training[[draw_cohort(len(training), case.settings, number) for number in rounds]]
         module = case.network()
         if case.evaluation:
             cohorts = np.tile(np.arange(len(data.users)), (case.rounds, 1))
@@ -133,7 +132,8 @@ class Work:
                 data, module, rounds=50, lr=case.settings.lr, workers=0, progress=False
             ).model
         save_model(module, str(folder / "model"))
-        inputs = fit_scaling([pixel_totals(data, training)])(data.features)
+        totals = take_totals(data, [data.rows(training)])
+        inputs = fit_scaling(PIXELS, data.example_shape, [totals])(data.features)
         for name, array in vars(Work(inputs, data.labels, data.offsets, cohorts, checked)).items():
             np.save(folder / name, array)
 

@@ -76,7 +76,7 @@ def measure(trial: Trial) -> Measurement:
         peak = peak_gpu = 0
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
             peak, peak_gpu = (
-                max(peak, _tree_bytes()),
+                max(peak, tree_bytes()),
                 max(peak_gpu, gpu_bytes(trial.device) - idle_gpu),
             )
             time.sleep(SECONDS_BETWEEN_SAMPLES)
@@ -90,7 +90,7 @@ def measure(trial: Trial) -> Measurement:
     return Measurement(*seconds, peak, peak_gpu, report["loss"], report["path"])
 
 
-def _tree_bytes() -> int:
+def tree_bytes() -> int:
     """Add up the memory of all descendants, counting shared pages once."""
     total = 0
     for child in psutil.Process().children(recursive=True):

@@ -10,10 +10,13 @@ import numpy as np
 from flwr.app import Context
 
 from fedrobust.data.sources import load
+from fedrobust.errors import InputError
 from fedrobust.flower.client import client_app
-from fedrobust.models.networks import reference_network
+from fedrobust.models.building import build_model
 from fedrobust.runtime.placement import resolve_device
 from fedrobust.training.trainer import Trainer, TrainerSetup
+
+FEWEST_EXAMPLES_SUMMED = 5
 
 
 @lru_cache(maxsize=8)
@@ -23,16 +26,14 @@ def _trainer(
     shares: int,
     model: str,
     classes: int,
-    batch_size: int,
-    cohort: int,
     device: str,
 ) -> Trainer:
     federation = load(data)
+    if share >= len(federation.users):
+        raise InputError(f"{len(federation.users)} users are too few for {shares} nodes")
     federation = federation.select(np.arange(share, len(federation.users), shares))
-    module = reference_network(model, federation.example_shape, classes, seed=0)
-    return Trainer(
-        federation, TrainerSetup(module, batch_size, cohort, resolve_device(device), "auto")
-    )
+    module = build_model(model, federation.example_shape, classes, seed=0)
+    return Trainer(federation, TrainerSetup(module, resolve_device(device)))
 
 
 def trainer_for(context: Context) -> Trainer:
@@ -44,10 +45,8 @@ def trainer_for(context: Context) -> Trainer:
         1 if has_own_data else int(node.get("num-partitions", 1)),
         str(run["model"]),
         int(run["classes"]),
-        int(run["batch-size"]),
-        int(run["users-per-round"]),
         str(node.get("device", "auto")),
     )
 
 
-app = client_app(trainer_for)
+app = client_app(trainer_for, FEWEST_EXAMPLES_SUMMED)

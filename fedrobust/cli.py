@@ -4,14 +4,18 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from dataclasses import fields
+from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
+from fedrobust import __version__
 from fedrobust.errors import FedrobustError, InputError
-from fedrobust.settings import DEVICES, LR_SCHEDULES, MODELS, PRECISIONS, PRESETS
+from fedrobust.presets import PRESETS
+from fedrobust.settings import DEVICES, PRECISIONS, Settings, kind_of
 
 SUMMARY = "Compare federated aggregators by how well they serve each unseen user."
+SOURCES = "femnist, mnist, fashion-mnist, adult, glyphs, or a file or folder"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,15 +26,35 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     """The `fedrobust` command."""
     parser = _Parser(prog="fedrobust", description=SUMMARY)
-    parser.add_argument("--version", action="version", version=version("fedrobust"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _add_run_flags(commands.add_parser("run", help="train and compare", description=SUMMARY))
+
+    def command(name: str, action: str, help: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=help, description=help)
+        added.set_defaults(action=action)
+        return added
+
+    _add_run_flags(command("run", "comparison:compare", "train and compare strategies"))
+    sweep = command("sweep", "comparison:compare", "the same as run --resume: do what is missing")
+    _add_run_flags(sweep)
+    sweep.set_defaults(resume=True)
+    command("strategies", "strategies:print_strategies", "list the strategies and their parameters")
+
+    data = command("data", "data.overview:show", "print and draw a data set's users")
+    data.add_argument("data", metavar="SOURCE", help=SOURCES)
+    data.add_argument("--out", type=Path, metavar="FILE", help="(default: NAME-users.png)")
+    _add_data_flags(data)
+
+    report = command("report", "report.page:report", "write a report, figures and tables")
+    report.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="run folders")
+    report.add_argument("--out", type=Path, metavar="DIR", help="(default: the run folder)")
     return _execute(parser.parse_args(arguments))
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
     """`fedrobust run`, for a script of its own."""
     parser = _Parser(description=SUMMARY)
+    parser.set_defaults(action="comparison:compare")
     _add_run_flags(parser)
     return _execute(parser.parse_args(arguments))
 
@@ -40,37 +64,44 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     what(
         "--data",
         metavar="NAME_OR_PATH",
-        help="femnist, glyphs, or an npz or parquet file "
-        "(default: femnist, or glyphs if it cannot be downloaded)",
+        help=f"{SOURCES} (default: femnist, or glyphs if it cannot be downloaded)",
     )
     what(
         "--strategy",
         nargs="+",
         action="extend",
         metavar="SPEC",
-        help="fedavg, superquantile, minmax or FILE.py:CLASS, with optional :KEY=VALUE,... "
+        help="NAME or FILE.py:CLASS, with optional :KEY=VALUE,...; see `fedrobust strategies` "
         "(default: fedavg fedavg:weighting=equal superquantile:theta=0.5 minmax)",
     )
-    what("--model", choices=MODELS, default="convnet", help="(default: convnet)")
-    what("--seed", nargs="+", action="extend", type=int, metavar="S", help="(default: 0)")
-
-    how = parser.add_argument_group(
-        "training", "The other flags here override the preset."
-    ).add_argument
-    how(
-        "--preset",
-        choices=PRESETS,
-        default="quick",
-        help="paper is the published protocol (default: quick)",
+    what(
+        "--vary",
+        nargs="+",
+        action="extend",
+        metavar="KEY=V1,V2",
+        help="try each value, with every strategy that takes the key",
     )
-    how("--rounds", type=int, metavar="N")
-    how("--users-per-round", type=int, metavar="N")
-    how("--local-epochs", type=int, metavar="N")
-    how("--batch-size", type=int, metavar="N")
-    how("--lr", type=float, metavar="RATE", help="local learning rate")
-    how("--lr-schedule", choices=LR_SCHEDULES, help="step halves the rate every 400 rounds")
-    how("--test-fraction", type=float, metavar="F", help="share of users held out for testing")
-    how("--validation-fraction", type=float, metavar="F", help="share held out for tuning")
+    what("--seed", nargs="+", action="extend", type=int, metavar="S", help="(default: 0)")
+    what(
+        "--model",
+        metavar="MODEL",
+        help="convnet, linear, mlp or FILE.py:FACTORY (default: convnet for images, else mlp)",
+    )
+    what("--loss", metavar="LOSS", help="FILE.py:NAME, or a class in torch.nn such as L1Loss")
+    _add_data_flags(parser)
+
+    how = parser.add_argument_group("training", "The other flags here override the preset.")
+    how.add_argument("--preset", choices=PRESETS, default="quick", help="(default: quick)")
+    for setting in fields(Settings):
+        if setting.name != "seed":
+            kind, choices = kind_of(setting), setting.metadata.get("choices")
+            how.add_argument(
+                "--" + setting.name.replace("_", "-"),
+                type=kind,
+                choices=choices,
+                metavar=None if choices else "N" if kind is int else "X",
+                help=setting.metadata["help"],
+            )
 
     where = parser.add_argument_group("where").add_argument
     where(
@@ -81,22 +112,49 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     )
     where("--device", choices=DEVICES, default="auto", help="(default: a GPU if there is one)")
     where("--precision", choices=PRECISIONS, default="auto", help="of matrix products' operands")
+    where("--ray-address", metavar="ADDRESS", help="a running Ray cluster: HOST:PORT or auto")
     where("--out", type=Path, metavar="DIR", help="the run folder (default: runs/DATE-TIME)")
+    where("--resume", action="store_true", help="carry on with, or extend, the runs in --out")
+    where("--tensorboard", action="store_true", help="write curves to DIR/tensorboard")
+
+
+def _add_data_flags(parser: argparse.ArgumentParser) -> None:
+    about = "A COLUMN is a name in any letter case, or a position counted from 1."
+    add = parser.add_argument_group("tables, and data without users", about).add_argument
+    add("--user-column", metavar="COLUMN", help="whose row it is")
+    add("--target", metavar="COLUMN", help="what to predict")
+    add(
+        "--task", choices=("classification", "regression"), help="(default: by the target's values)"
+    )
+    add("--ignore", nargs="+", action="extend", metavar="COLUMN", help="columns to leave out")
+    add("--categorical", nargs="+", action="extend", metavar="COLUMN", help="codes, not amounts")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="for numbers such as 1,234")
+    add(
+        "--partition",
+        metavar="SPEC",
+        help="make users: iid, dirichlet, shards or size-skew, with optional :KEY=VALUE,...",
+    )
 
 
 def _execute(flags: argparse.Namespace) -> int:
-    # As an exception, so that workers are stopped and the run folder is left in order.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        from fedrobust.comparison import compare
+    stopped_by = signal.SIGINT
 
-        compare(**vars(flags))
+    def terminate(*_: object) -> NoReturn:
+        # Ray lets only this exception through, to stop the workers and tidy the run folder.
+        nonlocal stopped_by
+        stopped_by = signal.SIGTERM
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGTERM, terminate)
+    try:
+        module, function = vars(flags).pop("action").split(":")
+        getattr(import_module(f"fedrobust.{module}"), function)(**vars(flags))
     except (FedrobustError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
+        return 128 + stopped_by
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0

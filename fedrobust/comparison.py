@@ -1,19 +1,29 @@
-"""The main job: every strategy with every seed, into one run folder and one table."""
+"""`fedrobust run`: every strategy with every seed, into one run folder and one table."""
 
 import time
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.panel import Panel
 from rich.text import Text
 
-from fedrobust.aggregators.spec import parse_spec
+from fedrobust.assignments import parse_key, parse_value
 from fedrobust.data.download import UnreachableError
 from fedrobust.data.federation import Federation
 from fedrobust.data.sources import load
-from fedrobust.settings import PRESETS
+from fedrobust.errors import FedrobustError, InputError
+from fedrobust.planning import Run, plan_runs
+from fedrobust.presets import preset_settings
+from fedrobust.settings import MODELS, Settings
+from fedrobust.strategies import Spec
 from fedrobust.terminal import notices
+
+if TYPE_CHECKING:
+    from fedrobust.results.folder import RunFolder
+    from fedrobust.results.result import Failure
 
 DEFAULT_STRATEGIES = ("fedavg", "fedavg:weighting=equal", "superquantile:theta=0.5", "minmax")
 
@@ -22,40 +32,81 @@ def compare(
     *,
     data: str | None,
     strategy: list[str] | None,
-    model: str,
+    vary: list[str] | None,
     seed: list[int] | None,
+    model: str | None,
     preset: str,
-    workers: int | None,
-    device: str,
-    precision: str,
     out: Path | None,
-    **overrides: Any,
+    resume: bool,
+    **flags: Any,
 ) -> None:
     """Take the flags of `fedrobust run`, by their names."""
-    given = {name: value for name, value in overrides.items() if value is not None}
-    planned = [
-        (spec, parse_spec(spec), replace(PRESETS[preset][model], seed=number, **given))
-        for number in dict.fromkeys(seed or [0])
-        for spec in dict.fromkeys(strategy or DEFAULT_STRATEGIES)
-    ]
+    if resume and not out:
+        raise InputError("name the run folder with --out, so that the command finds it again")
+    given = {name: value for name, value in flags.items() if value is not None}
+    overrides = {item.name: given.pop(item.name) for item in fields(Settings) if item.name in given}
+    specs, values = list(map(Spec, strategy or DEFAULT_STRATEGIES)), _values_to_vary(vary or [])
 
-    # PyTorch takes a second or two to import, so mistakes in the flags above are reported first.
+    def plan(defaults: dict[str, Any]) -> list[Run]:
+        open_cohort = {"users_per_round": None}  # the preset's is cut down to fit the data
+        return plan_runs(specs, seed or [0], defaults | open_cohort | overrides, values)
+
+    # PyTorch takes a second or two to import, so mistakes in the flags are reported first.
+    plan(preset_settings(preset, ""))
+    from fedrobust.launch import Options, launch
+    from fedrobust.models.building import default_model
     from fedrobust.results.folder import RunFolder
     from fedrobust.results.table import print_outcome
     from fedrobust.runtime.placement import resolve_device
-    from fedrobust.simulation import Run, simulate_runs
 
-    device = resolve_device(device)
-    with RunFolder(out or Path("runs", time.strftime("%Y%m%d-%H%M%S"))) as folder:
-        federation = _femnist_or_stand_in() if data is None else load(data)
-        runs = [Run(*plan) for plan in planned]
-        simulate_runs(federation, model, runs, workers, device, precision, folder, True)
-    print_outcome(folder)
+    options, reading = Options.separate(given)
+    if not options.ray_address:
+        resolve_device(options.device)
+    folder = RunFolder(out or Path("runs", time.strftime("%Y%m%d-%H%M%S")), resume)
+    with folder, _saying_how_to_resume(folder):
+        federation = _femnist_or_stand_in(reading) if data is None else load(data, **reading)
+        model = model or default_model(federation.example_shape)
+        tuned = model.lower() in MODELS and federation.features.dtype == "uint8"
+        defaults = preset_settings(preset, model.lower(), tuned)
+        options = options._replace(cohort=defaults["users_per_round"])
+        outcome = launch(federation, model, plan(defaults), options, folder)
+    if outcome.results:
+        print_outcome(outcome, folder.path)
+    if outcome.failures:
+        raise FedrobustError(_listed(outcome.failures))
 
 
-def _femnist_or_stand_in() -> Federation:
+def _values_to_vary(texts: list[str]) -> dict[str, list[Any]]:
+    values: dict[str, list[Any]] = {}
+    for key, _, listed in (text.partition("=") for text in texts):
+        if not listed:
+            raise InputError(f"--vary takes KEY=VALUE,VALUE; got {key!r}")
+        values.setdefault(parse_key(key), []).extend(map(parse_value, listed.split(",")))
+    return values
+
+
+@contextmanager
+def _saying_how_to_resume(folder: "RunFolder") -> Iterator[None]:
     try:
-        return load("femnist")
+        yield
+    except KeyboardInterrupt:
+        if folder.has_checkpoints:
+            notices.print(f"To carry on, run the same command with --out {folder.path} --resume")
+        raise
+
+
+def _listed(failures: list["Failure"]) -> str:
+    """Give each error once, however many runs it ended."""
+    runs: dict[str, list[str]] = {}
+    for strategy, seed, error in failures:
+        runs.setdefault(error, []).append(f"{strategy}, seed {seed}")
+    lines = (f"{'; '.join(names)}: {error}" for error, names in runs.items())
+    return "\n".join([f"{len(failures)} run{'s' * (len(failures) > 1)} failed", *lines])
+
+
+def _femnist_or_stand_in(reading: dict[str, Any]) -> Federation:
+    try:
+        return load("femnist", **reading)
     except UnreachableError as error:
         message = (
             f"FEMNIST is not available: {error}.\n"
@@ -65,4 +116,4 @@ def _femnist_or_stand_in() -> Federation:
         notices.print(
             Panel(Text(message), title="Generated data", style="bold yellow"), soft_wrap=False
         )
-        return load("glyphs")
+        return load("glyphs", **reading)

@@ -1,82 +1,162 @@
 """One training run on any set of Flower nodes, simulated or deployed."""
 
-import copy
-from dataclasses import asdict
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
-from rich.progress import MofNCompleteColumn
+from flwr.app import ArrayRecord
 from torch import nn
 
 from fedrobust.aggregators.base import Aggregator
-from fedrobust.aggregators.spec import describe
-from fedrobust.data.split import TEST
-from fedrobust.flower.nodes import Nodes
+from fedrobust.data.split import TEST, VALIDATION
+from fedrobust.errors import blaming
+from fedrobust.flower.nodes import SECONDS_TO_REPLY, Nodes
+from fedrobust.flower.participants import Participants
 from fedrobust.flower.protocol import decode, encode
-from fedrobust.flower.rounds import RoundReport
-from fedrobust.flower.strategy import RobustStrategy, diverged
-from fedrobust.models.state import ModelState, read_state, write_state
-from fedrobust.results.result import Result
+from fedrobust.flower.rounds import FinishedRound, run_rounds
+from fedrobust.flower.stock import StockStrategy, quiet_flower
+from fedrobust.flower.strategy import RobustStrategy
+from fedrobust.models.state import ModelState, read_state, with_state
+from fedrobust.monitoring import Monitor, diverged
+from fedrobust.planning import Run
+from fedrobust.results.checkpoint import Arrays, as_array, joined, section
+from fedrobust.results.history import History
 from fedrobust.results.statistics import error_statistics
-from fedrobust.settings import Settings
-from fedrobust.terminal import notices, progress_bar
+from fedrobust.strategies import describe
 
 
-def run_experiment(
-    nodes: Nodes,
-    module: nn.Module,
-    aggregator: Aggregator,
-    settings: Settings,
-    *,
-    label: str,
-    progress: bool,
-    announce_path: bool,
-) -> Result:
-    """Train a copy of `module`, and score it on every user."""
-    history: list[dict[str, object]] = []
-    bar = progress_bar(MofNCompleteColumn(), visible=progress)
+@dataclass(frozen=True, eq=False)
+class RoundReport:
+    """What a callback sees: the round, counted from 1, and its row of the history."""
 
-    def record(report: RoundReport) -> None:
-        timing = {"dataset": nodes.dataset, "round": report.round, "seconds": report.seconds}
-        history.append(timing | dict(report.metrics))
-        bar.advance(task)
+    round: int
+    metrics: dict[str, float]
+    _module: nn.Module = field(repr=False)
+    _arrays: ArrayRecord = field(repr=False)
 
-    strategy = RobustStrategy(aggregator, settings, nodes, [record])
-    if announce_path:
-        notices.print(f"Training path: {strategy.training_path}")
-    with bar:
-        task = bar.add_task(f"{label}, seed {settings.seed}", total=settings.rounds)
-        arrays = strategy.start(nodes.grid, encode(**read_state(module)._asdict())).arrays
-        scores = strategy.score(arrays, np.arange(len(nodes.users)))
-    if not np.isfinite(scores.losses).any():
-        raise diverged(settings.rounds)
+    @property
+    def model(self) -> nn.Module:
+        """A copy of the model after this round."""
+        return with_state(self._module, decode(ModelState, self._arrays))
 
-    model = copy.deepcopy(module).cpu().eval()
-    write_state(model, decode(ModelState, arrays))
-    rounds = {key: np.array([row[key] for row in history]) for key in history[0]}
-    failures = int(rounds["users_failed"].sum())
-    if failures:
-        notices.print(
-            f"{label}: left out {failures:,} NaN or infinite losses or updates", style="yellow"
+
+# Returning True ends the run.
+Callback = Callable[[RoundReport], object]
+
+
+class Experiment:
+    """Trains a copy of `module` in stretches, each of which ends in a checkpoint.
+
+    The last checkpoint also holds the outcome: the final model, and every user's scores.
+    """
+
+    def __init__(self, nodes: Nodes, module: nn.Module, run: Run, checkpoint: Arrays) -> None:
+        self._module, self._run, self._settings = module, run, run.settings
+        self.participants = Participants(nodes, run.settings)
+        self._strategy: RobustStrategy | StockStrategy
+        if isinstance(run.rule, Aggregator):
+            self._strategy = RobustStrategy(run.rule, self.participants)
+            if checkpoint:
+                self._strategy.restore(section(checkpoint, "strategy"))
+        else:
+            self._strategy = StockStrategy(run.rule, self.participants, module)
+        self._arrays = encode(**section(checkpoint, "model") or read_state(module)._asdict())
+        self._history = History(section(checkpoint, "history"))
+        self._monitor = Monitor(self.participants, section(checkpoint, "monitor"))
+        self._stopped = False
+        self.paused_at = 0.0
+
+    @property
+    def finished(self) -> bool:
+        done = len(self._history)
+        stopped = self._stopped or self._monitor.is_out_of_patience(done)
+        return stopped or done >= self._settings.rounds
+
+    def advance(self, seconds: float = math.inf, callbacks: Sequence[Callback] = ()) -> Arrays:
+        """Train for about this long, or to the end if the strategy cannot be saved."""
+        self._train(seconds, callbacks)
+        strategy = self._strategy.save() if math.isfinite(seconds) else None
+        if strategy is None:
+            self._train(math.inf, callbacks)
+        model = decode(ModelState, self._arrays)
+        checkpoint = joined(
+            strategy=strategy or {},
+            model=model._asdict(),
+            history=self._history.arrays(),
+            monitor=self._monitor.save(),
         )
-    summary = {
-        "strategy": label,
-        "seed": settings.seed,
-        "rounds": settings.rounds,
-        **error_statistics(scores.errors[strategy.splits == TEST]),
-        "seconds_per_round": float(np.median(rounds["seconds"])),
-        "users_failed": failures,
-        "dataset": nodes.dataset,
-        "aggregator": describe(aggregator),
-        **asdict(settings),
-        "training_path": strategy.training_path,
-    }
-    users = {
-        "strategy": np.full(len(nodes.users), label),
-        "seed": np.full(len(nodes.users), settings.seed),
-        "user": nodes.users,
-        "split": strategy.splits,
-        "examples": nodes.sizes,
-        "loss": scores.losses,
-        "error": scores.errors,
-    }
-    return Result(model, strategy.scaling, summary, users, rounds)
+        return checkpoint | self._outcome(model) if self.finished else checkpoint
+
+    def _train(self, seconds: float, callbacks: Sequence[Callback]) -> None:
+        deadline = time.monotonic() + seconds
+
+        def rounds() -> Iterator[int]:
+            while not self.finished:
+                yield len(self._history) + 1
+                if time.monotonic() > deadline:
+                    return
+
+        def record(done: FinishedRound) -> None:
+            row = {"round": done.round, "seconds": done.seconds}
+            row |= {"lr": self._settings.lr_at(done.round)} | done.metrics
+            if self._monitor.needs_model(done.round):
+                row |= self._monitor.observe(done.round, decode(ModelState, done.arrays))
+            self._history.append(row)
+            self._monitor.require_progress(self._history)
+            for callback in callbacks:
+                with blaming("a callback", done.round):
+                    answer = callback(RoundReport(done.round, row, self._module, done.arrays))
+                self._stopped |= isinstance(answer, bool | np.bool_) and bool(answer)
+
+        strategy = self._strategy
+        with quiet_flower():
+            self._arrays = run_rounds(
+                strategy, strategy.grid, self._arrays, rounds(), [record], timeout=SECONDS_TO_REPLY
+            )
+        self.paused_at = time.perf_counter()
+
+    def _outcome(self, last: ModelState) -> Arrays:
+        participants, history = self.participants, self._history
+        model, ids = self._monitor.final_model(last), participants.nodes.users
+        sides = {name: side for name, side in participants.sides.items() if len(side.users)}
+        arrays = encode(**model._asdict())
+        scores = {name: participants.score(arrays, side) for name, side in sides.items()}
+        if not (np.isfinite(scores[TEST].losses).any() and np.isfinite(scores[TEST].errors).all()):
+            raise diverged(len(history))
+        rows = [
+            (side.users, np.full(len(side.users), name), side.sizes, *scores[name])
+            for name, side in sides.items()
+        ]
+        positions, *columns = map(np.concatenate, zip(*rows, strict=True))
+        order = np.argsort(positions, kind="stable")
+        names = ("user", "split", "examples", "loss", "error")
+        users = {k: v[order] for k, v in zip(names, (ids[positions], *columns), strict=True)}
+
+        summary: dict[str, Any] = {
+            "strategy": self._run.label,
+            "seed": self._settings.seed,
+            "rounds": len(history),
+            **error_statistics(scores[TEST].errors),
+            "seconds_per_round": float(np.median(history["seconds"])),
+            "users_failed": sum(history["users_failed"]),
+            "users_dropped": sum(history["users_dropped"]),
+            "best_round": self._monitor.best_round,
+            "dataset": participants.nodes.dataset,
+            "task": "classification" if participants.nodes.classes else "regression",
+            "aggregator": describe(self._run.rule),
+            "training_path": participants.training_path,
+            "settings": asdict(self._settings),
+        }
+        if VALIDATION in scores:
+            summary[VALIDATION] = error_statistics(scores[VALIDATION].errors)
+        training, tally = participants.training, self._strategy.tally
+        weights = tally and {"user": ids[training.users], "examples": training.sizes} | tally
+        return {"summary": as_array(summary)} | joined(
+            final=model._asdict(),
+            scaling=participants.scaling._asdict(),
+            users=users,
+            weights=weights,
+        )

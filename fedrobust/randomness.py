@@ -14,6 +14,12 @@ class Purpose(IntEnum):
     MODEL = 2
     COHORT = 3
     LOCAL_TRAINING = 4
+    DROPOUT = 5
+    STRAGGLERS = 6
+    AUGMENTATION = 7
+    GLOBAL_GENERATORS = 8
+    MONITORING = 9
+    PARTITION = 10
 
 
 def generator(seed: int, purpose: Purpose, round: int = 0) -> np.random.Generator:
@@ -35,7 +41,22 @@ def fold_in(keys: Keys, counters: ArrayLike) -> Keys:
     return mixed ^ (mixed >> np.uint64(31))
 
 
-def round_keys(keys: Keys, seed: int, round: int) -> Keys:
-    """Derive each user's key for one round of local training."""
-    salt = generator(seed, Purpose.LOCAL_TRAINING, round).integers(2**63)
-    return fold_in(keys, salt)
+def round_keys(
+    keys: Keys, seed: int, round: int, purpose: Purpose = Purpose.LOCAL_TRAINING
+) -> Keys:
+    """Derive each user's key for one round."""
+    return fold_in(keys, generator(seed, purpose, round).integers(2**63))
+
+
+def uniform(keys: Keys) -> NDArray[np.float64]:
+    """Read each key as a draw from [0, 1)."""
+    return (keys >> np.uint64(11)) / 2.0**53
+
+
+def shuffled_ranges(lengths: NDArray[np.int64], keys: Keys) -> NDArray[np.int64]:
+    """Join a permutation of `range(length)` for each key."""
+    within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    # One sort shuffles them all: the range's number in the high bits, chance below.
+    chance = fold_in(np.repeat(keys, lengths), within) >> np.uint64(24)
+    number = np.repeat(np.arange(len(lengths), dtype=np.uint64), lengths)
+    return within[np.argsort(number << np.uint64(40) | chance)]

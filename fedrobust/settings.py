@@ -1,65 +1,125 @@
-"""The settings of one training run, and the presets that name common ones."""
+"""The settings of one training run. The command's flags are made from these fields."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, get_args
 
-from fedrobust.errors import InputError, require_choice, require_count, require_positive
+from fedrobust.errors import (
+    InputError,
+    require_between,
+    require_choice,
+    require_count,
+    require_positive,
+)
 
 MODELS = ("convnet", "linear", "mlp")
 DEVICES = ("auto", "cpu", "cuda")
 PRECISIONS = ("auto", "float32", "bf16")
-LR_SCHEDULES = ("constant", "cosine", "step")
+SCHEDULES = ("constant", "cosine", "step")
+SERVER_OPTIMIZERS = ("sgd", "momentum", "adam", "yogi")
+STATISTICS = ("mean_error", "p10_error", "p90_error", "worst_decile_error")
 ROUNDS_PER_HALVING = 400
+DEFAULT_COHORT = 20
+
+
+def _setting(default: Any, help: str, **limits: Any) -> Any:
+    """Numbers must be positive, unless `least` says otherwise. None switches a setting off."""
+    return field(default=default, metadata={"help": help, **limits})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """What to train and for how long. Runs with equal settings share split, model and cohorts."""
 
-    rounds: int
-    users_per_round: int
-    local_epochs: int = 1
-    batch_size: int = 16
-    lr: float = 0.1
-    lr_schedule: str = "constant"
-    test_fraction: float = 0.5
-    validation_fraction: float = 0.0
-    seed: int = 0
+    rounds: int = _setting(100, "rounds of training")
+    users_per_round: int | None = _setting(None, "the size of each round's cohort")
+
+    local_epochs: int = _setting(1, "passes over a user's examples in a round")
+    batch_size: int = _setting(16, "examples in a local step")
+    lr: float = _setting(0.1, "the local learning rate")
+    lr_schedule: str = _setting("constant", "step halves every 400 rounds", choices=SCHEDULES)
+    momentum: float = _setting(0.0, "local momentum, from zero each round", least=0, most=0.9999)
+    weight_decay: float = _setting(0.0, "local L2 penalty", least=0)
+    proximal_mu: float = _setting(0.0, "FedProx's pull towards the round's model", least=0)
+    clip_norm: float | None = _setting(None, "the largest norm of a batch's gradient")
+    max_local_steps: int | None = _setting(None, "the most steps a user takes in a round")
+    augment: float = _setting(0.0, "random affine jitter of images, such as 0.05", least=0, most=1)
+
+    server_optimizer: str = _setting("sgd", "applies a round's update", choices=SERVER_OPTIMIZERS)
+    server_lr: float | None = _setting(None, "by default 1, 0.3 with momentum, or 0.01")
+    server_lr_schedule: str = _setting("constant", "as for the local rate", choices=SCHEDULES)
+    server_momentum: float = _setting(0.9, "for momentum, adam and yogi", least=0, most=0.9999)
+    average_last: float = _setting(
+        0.0, "average the models of this share of rounds", least=0, most=1
+    )
+
+    user_dropout: float = _setting(0.0, "the chance that a user never replies", least=0, most=0.99)
+    stragglers: float = _setting(0.0, "the chance that a user stops early", least=0, most=1)
+
+    split: str = _setting("users", "hold out users, or examples", choices=("users", "within"))
+    test_fraction: float = _setting(0.5, "the share held out for testing", most=1)
+    validation_fraction: float = _setting(0.0, "the share held out for tuning", least=0, most=1)
+    evaluate_every: int | None = _setting(None, "rounds between evaluations of all held-out users")
+    patience: int | None = _setting(None, "stop after this many validations with no gain")
+    stop_on: str = _setting("p90_error", "the statistic that patience watches", choices=STATISTICS)
+    seed: int = _setting(0, "decides the split, the initial model and every draw", least=0)
 
     def __post_init__(self) -> None:
-        for name in ("rounds", "users_per_round", "local_epochs", "batch_size"):
-            require_count(name, getattr(self, name))
-        require_count("seed", self.seed, least=0)
-        require_positive("lr", self.lr)
-        require_choice("lr_schedule", self.lr_schedule, LR_SCHEDULES)
-        require_positive("test_fraction", self.test_fraction, most=1)
-        if not 0 <= self.validation_fraction < 1 - self.test_fraction:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if not (value is None and setting.default is None):
+                _check(setting, value)
+                # NumPy's scalars cannot go into a Flower message.
+                object.__setattr__(self, setting.name, kind_of(setting)(value))
+        if self.test_fraction + self.validation_fraction >= 1:
             raise InputError(
-                "validation_fraction must be at least 0, and with test_fraction add up to less "
-                f"than 1; got {self.validation_fraction} and {self.test_fraction}"
+                "validation_fraction and test_fraction must add up to less than 1; "
+                f"got {self.validation_fraction} and {self.test_fraction}"
             )
-        for field in fields(self):  # NumPy's scalars cannot go into a Flower message
-            if field.type in (int, float):
-                object.__setattr__(self, field.name, field.type(getattr(self, field.name)))
+        if self.patience and not self.validation_fraction:
+            raise InputError("patience needs a validation_fraction above 0")
+
+    @property
+    def can_be_extended(self) -> bool:
+        """Whether the first rounds are the same whatever the number of rounds."""
+        schedules = self.lr_schedule, self.server_lr_schedule
+        return not self.average_last and "cosine" not in schedules
+
+    @property
+    def server_is_plain(self) -> bool:
+        server = self.server_optimizer, self.server_lr or 1, self.server_lr_schedule
+        return server == ("sgd", 1, "constant")
+
+    def decay(self, schedule: str, round: int) -> float:
+        """Return a schedule's factor in a round, counted from 1."""
+        if schedule == "cosine":
+            return (1 + math.cos(math.pi * (round - 1) / self.rounds)) / 2
+        return 0.5 ** ((round - 1) // ROUNDS_PER_HALVING) if schedule == "step" else 1.0
 
     def lr_at(self, round: int) -> float:
-        """Return the local learning rate of a round, counted from 1."""
-        if self.lr_schedule == "cosine":
-            return self.lr * (1 + math.cos(math.pi * (round - 1) / self.rounds)) / 2
-        if self.lr_schedule == "step":
-            return self.lr * 0.5 ** ((round - 1) // ROUNDS_PER_HALVING)
-        return self.lr
+        return self.lr * self.decay(self.lr_schedule, round)
 
 
-_QUICK = Settings(rounds=200, users_per_round=20, lr=0.4, lr_schedule="cosine")
-_PAPER = Settings(rounds=1000, users_per_round=100, lr=0.32, lr_schedule="step")
+def kind_of(setting: "Field[Any]") -> Any:
+    """Return `int`, `float` or `str`."""
+    return (get_args(setting.type) or [setting.type])[0]
 
-# Preset, then model. The paper has no MLP, so the MLP follows its ConvNet protocol.
-PRESETS = {
-    "quick": {"convnet": _QUICK, "linear": replace(_QUICK, lr=0.8), "mlp": _QUICK},
-    "paper": {
-        "convnet": _PAPER,
-        "linear": replace(_PAPER, rounds=3000, batch_size=32, lr=1.0, lr_schedule="constant"),
-        "mlp": _PAPER,
-    },
-}
+
+def make_settings(values: dict[str, Any]) -> Settings:
+    known = [setting.name for setting in fields(Settings)]
+    for name in values:
+        if name not in known:
+            raise InputError(f"unknown setting {name!r}; the settings are: {', '.join(known)}")
+    return Settings(**values)
+
+
+def _check(setting: "Field[Any]", value: object) -> None:
+    name, limits = setting.name, setting.metadata
+    if "choices" in limits:
+        require_choice(name, value, limits["choices"])
+    elif kind_of(setting) is int:
+        require_count(name, value, limits.get("least", 1))
+    elif "least" in limits:
+        require_between(name, value, limits["least"], limits.get("most"))
+    else:
+        require_positive(name, value, limits.get("most"))

@@ -1,19 +1,24 @@
 """The deployable ServerApp: from the run config to a run folder."""
 
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
+import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedrobust.aggregators.spec import parse_spec
+from fedrobust.data.scaling import PIXELS
 from fedrobust.errors import InputError
-from fedrobust.experiment import run_experiment
 from fedrobust.flower.nodes import Nodes
+from fedrobust.models.building import build_model, name_of
 from fedrobust.models.checks import check_model
-from fedrobust.models.networks import reference_network
+from fedrobust.planning import plan_runs, with_cohort
+from fedrobust.prediction import Interface
 from fedrobust.results.environment import versions
 from fedrobust.results.folder import RunFolder
 from fedrobust.results.table import print_outcome
+from fedrobust.runner import Runner, Task
 from fedrobust.settings import Settings
 
 app = ServerApp()
@@ -21,27 +26,21 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    config = context.run_config
-    spec, model, out = str(config["strategy"]), str(config["model"]), Path(str(config["out"]))
-    if not out.is_absolute():
+    config: dict[str, Any] = {key.replace("-", "_"): it for key, it in context.run_config.items()}
+    if not (out := Path(config["out"])).is_absolute():
         raise InputError("set the run config's `out` to an absolute path on the server")
-    aggregator = parse_spec(spec)
-    settings = Settings(
-        rounds=int(config["rounds"]),
-        users_per_round=int(config["users-per-round"]),
-        local_epochs=int(config["local-epochs"]),
-        batch_size=int(config["batch-size"]),
-        lr=float(config["lr"]),
-        seed=int(config["seed"]),
-    )
-    with RunFolder(out) as folder:
-        nodes = Nodes(grid, expected=int(config["nodes"]))
-        module = reference_network(
-            model, nodes.example_shape, int(config["classes"]), settings.seed
-        )
-        check_model(module, nodes.example_shape, nodes.classes)
-        result = run_experiment(
-            nodes, module, aggregator, settings, label=spec, progress=True, announce_path=True
-        )
-        folder.add(result, {"model": model, "versions": versions()})
-    print_outcome(folder)
+    settings = {item.name: config[item.name] for item in fields(Settings) if item.name in config}
+    (run,) = plan_runs([config["strategy"]], [config["seed"]], settings)
+    with RunFolder(out, config["resume"]) as folder:
+        nodes = Nodes(grid, expected=config["nodes"])
+        shape, model = nodes.example_shape, config["model"]
+        module = build_model(model, shape, config["classes"], config["seed"])
+        check_model(module, torch.zeros(2, *shape), nodes.classes)
+        interface = Interface(shape, config["classes"], pixels=nodes.scaling_kind == PIXELS)
+        shared = {"dataset": nodes.dataset, "data_fingerprint": nodes.fingerprint}
+        task = Task(with_cohort(run, None, len(nodes.users)), module, shards=config["nodes"])
+        runner = Runner([task], interface, folder, shared | {"model": name_of(model)})
+        runner.one_after_another(lambda _: nodes)
+        runner.summarize({"versions": versions()})
+        runner.report()
+    print_outcome(runner.outcome, out)

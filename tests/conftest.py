@@ -23,12 +23,22 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def private_cache_and_no_data_host(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDROBUST_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("FEDROBUST_FEMNIST_URL", "no-host:")
+    for name in ("FEMNIST", "MNIST", "FASHION_MNIST", "ADULT"):
+        monkeypatch.setenv(f"FEDROBUST_{name}_URL", "no-host:")
+
+
+def local_copy(name):
+    path = Path(__file__).parents[2] / "shared/data" / name
+    if not path.exists():
+        pytest.skip(f"needs a local copy of {name}")
+    return path
 
 
 @pytest.fixture(scope="session")
 def real_writers():
-    path = Path(__file__).parents[2] / "shared/data/femnist_1730.npz"
-    if not path.exists():
-        pytest.skip("needs a local copy of FEMNIST")
-    return path
+    return local_copy("femnist_1730.npz")
+
+
+@pytest.fixture(scope="session")
+def real_adult():
+    return local_copy("adult")

@@ -1,12 +1,17 @@
 """Small federations, and the oracle that every training path is held to."""
 
 import copy
+import csv
 import io
+import socket
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import torch
 from PIL import Image
@@ -17,6 +22,8 @@ import fedrobust as fr
 from fedrobust.models.state import read_state
 from fedrobust.randomness import user_keys
 from fedrobust.training.examples import Examples
+from fedrobust.training.local_step import LocalStep
+from fedrobust.training.loss import Loss
 from fedrobust.training.path import Workload
 from fedrobust.training.schedule import shuffled_epochs
 
@@ -63,7 +70,7 @@ def parquet_bytes(arrays):
 
 @contextmanager
 def data_host(content, status=200, stall=False, cut=None):
-    """Serve one file on loopback. Yields its address and the list of requests."""
+    """Serve one file, or several by name, on loopback. Yields an address and the requests."""
     requests, finished = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -71,10 +78,11 @@ def data_host(content, status=200, stall=False, cut=None):
             requests.append(self.path)
             if stall:
                 finished.wait()
+            body = content[self.path.rpartition("/")[2]] if isinstance(content, dict) else content
             self.send_response(status)
-            self.send_header("Content-Length", str(len(content)))
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(content[:cut])
+            self.wfile.write(body[:cut])
 
         def log_message(self, *_):
             pass
@@ -88,34 +96,80 @@ def data_host(content, status=200, stall=False, cut=None):
             server.shutdown()
 
 
+def quietly(data, model="linear", aggregator="fedavg", **options):
+    defaults = {"rounds": 3, "users_per_round": 4, "precision": "float32", "progress": False}
+    return fr.simulate(data, model, aggregator, **defaults | options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.002)
+
+
+def listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def stop_tree(daemon):
+    if daemon.poll() is None:
+        for process in (*psutil.Process(daemon.pid).children(recursive=True), daemon):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    daemon.wait()
+
+
+def read_csv(path):
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
 def flat(module):
     return torch.cat([value.detach().flatten() for value in module.parameters()]).numpy()
 
 
-def build_path(kind, module, data, batch_size, precision="float32", device="cpu", cohort=None):
-    examples = Examples(data, torch.device(device, 0) if device == "cuda" else torch.device(device))
-    return kind(Workload(module, examples, batch_size, cohort or len(data.users), precision))
+def build_path(
+    kind, module, data, batch_size, precision="float32", device="cpu", cohort=None, loss=None
+):
+    place = torch.device(device, 0) if device == "cuda" else torch.device(device)
+    examples = Examples(data, place, tokens=data.features.dtype == np.int64)
+    cohort = cohort or len(data.users)
+    return kind(Workload(module, examples, batch_size, cohort, precision, Loss(loss)))
 
 
-def schedule_for(data, batch_size, epochs=1, lr=0.1):
-    keys = user_keys(data.users)
+def schedule_for(data, batch_size, epochs=1, lr=0.1, **step):
+    keys, step = user_keys(data.users), LocalStep(lr, **step)
     return shuffled_epochs(
-        data.offsets[:-1], data.sizes, keys, epochs=epochs, batch_size=batch_size, lr=lr
+        data.offsets[:-1], data.sizes, keys, epochs=epochs, batch_size=batch_size, step=step
     )
 
 
-def textbook_change(module, data, schedule, weights):
+def textbook_change(module, data, schedule, weights, loss=None):
     """The weighted change from torch.optim.SGD on a float64 copy per user."""
     batches = iter(zip(schedule.rows, schedule.counts, strict=True))
-    x, y = torch.from_numpy(data.features).double(), torch.from_numpy(data.labels)
-    change = 0
+    x, y = (torch.from_numpy(array) for array in (data.features, data.labels))
+    x, y = (tensor.double() if tensor.is_floating_point() else tensor for tensor in (x, y))
+    change, step, loss = 0, schedule.step, loss or nn.CrossEntropyLoss()
     for steps, weight in zip(schedule.steps, weights, strict=True):
         local = copy.deepcopy(module).double().train()
-        optimizer = torch.optim.SGD(local.parameters(), schedule.lr)
+        optimizer = torch.optim.SGD(
+            local.parameters(), step.lr, step.momentum, weight_decay=step.weight_decay
+        )
         for _ in range(steps):
             rows, count = next(batches)
             optimizer.zero_grad()
-            nn.CrossEntropyLoss()(local(x[rows[:count]]), y[rows[:count]]).backward()
+            loss(local(x[rows[:count]]), y[rows[:count]]).backward()
+            nn.utils.clip_grad_norm_(local.parameters(), step.clip_norm or np.inf)
+            pairs = zip(local.parameters(), module.parameters(), strict=True)
+            distance = sum((now - start.detach()).square().sum() for now, start in pairs)
+            (step.proximal_mu / 2 * distance).backward()
             optimizer.step()
         pairs = zip(local.parameters(), module.parameters(), strict=True)
         moved = [(after - before).flatten() for after, before in pairs if before.requires_grad]
@@ -123,14 +177,14 @@ def textbook_change(module, data, schedule, weights):
     return change
 
 
-def assert_matches_textbook(path, module, data, schedule, tolerance=2e-5):
+def assert_matches_textbook(path, module, data, schedule, tolerance=2e-5, loss=None):
     """Compare every tensor's change, and the logits, relative to their own size."""
     weights = np.random.default_rng(0).dirichlet(np.full(len(data.users), 5.0))
     state = read_state(module)
     update = path.train(state, schedule, weights)
     assert not update.failed.any()
     cuts = np.cumsum([value.numel() for value in module.parameters() if value.requires_grad])[:-1]
-    expected = textbook_change(module, data, schedule, weights)
+    expected = textbook_change(module, data, schedule, weights, loss)
     parts = (
         np.split(vector, cuts) for vector in (update.change.parameters, expected, state.parameters)
     )

@@ -1,13 +1,9 @@
-import csv
 import json
-import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from PIL import Image
@@ -15,8 +11,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from fedrobust.cli import main
-from fedrobust.models.networks import reference_network
-from tests.helpers import handwriting
+from fedrobust.models.building import build_model
+from fedrobust.strategies import BUILT_IN, Spec
+from tests.helpers import handwriting, read_csv
 
 SCRIPT = Path(__file__).parents[1] / "simulations/emnist.py"
 SMALL = ["--model", "linear", "--rounds", "3", "--users-per-round", "4", "--workers", "0"]
@@ -27,11 +24,6 @@ def archive(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez("hand.npz", **handwriting())
     return "hand.npz"
-
-
-def read_csv(path):
-    with Path(path).open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def test_the_run_folder_agrees_with_itself_and_the_table(archive, capsys):
@@ -55,7 +47,7 @@ def test_the_run_folder_agrees_with_itself_and_the_table(archive, capsys):
         folder = Path("out", run["folder"])
         assert [row["round"] for row in read_csv(folder / "history.csv")] == ["1", "2", "3"]
 
-        model = reference_network("linear", (1, 28, 28), 4, seed=0)
+        model = build_model("linear", (1, 28, 28), 4, seed=0)
         model.load_state_dict(load_file(folder / "model.safetensors"))
         scaling, first = load_file(folder / "scaling.safetensors"), arrays["writer"] == 0
         x = torch.from_numpy(arrays["images"][first]) * scaling["factor"] + scaling["offset"]
@@ -94,6 +86,49 @@ def test_users_text_stays_text(tmp_path, monkeypatch, capsys):
     assert [row["user"] for row in read_csv("o/users.csv")[:2]] == ["'=1+1", 'a,"é"']
 
 
+def test_the_ten_line_aggregator_is_compared_with_fedavg(archive):
+    script = SCRIPT.with_name("custom_aggregator.py")
+    flags = [
+        "--data",
+        archive,
+        *SMALL,
+        "--model",
+        "mlp",
+        "--lr",
+        "0.01",
+        "--workers",
+        "1",
+        "--out",
+        "out",
+    ]
+    subprocess.run([sys.executable, script, *flags], check=True)
+    ours, theirs = json.loads(Path("out/summary.json").read_text())["runs"][::-1]
+    assert (theirs["strategy"], ours["aggregator"]) == ("fedavg", "WorstHalf")
+    assert {row["users_trained"] for row in read_csv(f"out/{ours['folder']}/history.csv")} == {"2"}
+    rule = script.read_text().partition("class ")[2].partition("\n\n\n")[0]
+    assert len(rule.splitlines()) <= 10
+
+
+def test_the_published_table_has_every_row(archive):
+    flags = ["--data", archive, "--model", "linear", "--seed", "1", "--rounds", "2", "--out", "out"]
+    subprocess.run([sys.executable, SCRIPT.with_name("published_table.py"), *flags], check=True)
+    runs = json.loads(Path("out/linear/summary.json").read_text())["runs"]
+    rows = Path("out/table.md").read_text(encoding="utf-8").splitlines()[4:14]
+    for run, row in zip(runs, rows, strict=True):
+        assert f"| 1 | {100 * run['mean_error']:.2f} / {100 * run['p90_error']:.2f} |" in row
+    assert rows[1].endswith("35.02 / 48.44 |")
+
+
+def test_every_listed_strategy_can_be_pasted_back(capsys):
+    assert main(["strategies"]) == 0
+    listed = [
+        line for line in capsys.readouterr().out.splitlines() if line[:1].islower() and "=" in line
+    ]
+    assert [spec.partition(":")[0] for spec in listed] == list(BUILT_IN)
+    for spec in listed:
+        assert Spec(spec).build() == Spec(spec.partition(":")[0]).build()
+
+
 def test_a_run_is_never_overwritten(archive, capsys):
     command = ["run", "--data", archive, *SMALL, "--strategy", "fedavg", "--out", "out"]
     assert main(command) == 0
@@ -115,6 +150,11 @@ def test_a_run_is_never_overwritten(archive, capsys):
         ("--strategy superquantile:theta=2", "theta must be a finite number above 0 and at most 1"),
         ("--strategy superquantile:alpha=1", "its parameters are: theta, weighting"),
         ("--strategy nothing.py:Rule", "no such file: nothing.py"),
+        ("--strategy flower.Magic", "Flower has no strategy 'Magic'"),
+        ("--strategy flower.Krum --server-optimizer adam", "takes no server settings"),
+        ("--vary tilt=1,2", "no strategy has a parameter 'tilt'"),
+        ("--target income", "is not a table"),
+        ("--ray-address 127.0.0.1:1", "cannot reach a Ray cluster"),
         ("--data nothing.npz", "no such file: nothing.npz"),
         ("--data femnist", "cannot reach"),
         ("--users-per-round 500", "only 6 of the 12 users"),
@@ -133,23 +173,3 @@ def test_a_mistake_gives_one_line_and_leaves_nothing(archive, capsys, flags, mes
     assert stop.value.code
     assert message in line
     assert not Path("out").exists()
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_stopping_the_script_stops_its_workers(archive, stop):
-    flags = ["--data", archive, *SMALL, "--workers", "2", "--rounds", "1000000", "--out", "out"]
-    with subprocess.Popen(
-        [sys.executable, SCRIPT, *flags],
-        stderr=subprocess.PIPE,
-        text=True,
-        # A shell's background jobs inherit an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    ) as script:
-        assert any("Training path" in line for line in script.stderr)
-        children = psutil.Process(script.pid).children(recursive=True)
-        os.kill(script.pid, stop)
-        assert "Traceback" not in script.stderr.read()
-    assert script.returncode == 128 + stop
-    assert len(children) > 2
-    alive = psutil.wait_procs(children, timeout=20)[1]
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)

@@ -2,6 +2,7 @@ import copy
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,18 @@ from torch import nn
 from torch.nn import functional
 
 import fedrobust as fr
-from fedrobust.models.networks import reference_network
-from fedrobust.settings import PRESETS
-from tests.helpers import flat, handwriting, random_federation
+from fedrobust.models.building import build_model
+from fedrobust.presets import preset_settings
+from fedrobust.settings import Settings
+from tests.helpers import flat, handwriting, quietly, random_federation
 
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 DATA = random_federation([1, 9, 20, 4, 33, 7, 12, 5, 16, 2, 25, 11])
 
 
-def simulate(data=DATA, model="linear", aggregator="fedavg", **options):
-    defaults = {"rounds": 3, "users_per_round": 4, "precision": "float32", "progress": False}
-    return fr.simulate(data, model, aggregator, **defaults | options)
+def simulate(data=DATA, *arguments, **options):
+    return quietly(data, *arguments, **options)
 
 
 def examples_of(user, data=DATA):
@@ -81,7 +84,7 @@ def test_test_users_have_no_effect_on_the_model_or_the_scaling():
     arrays["images"][unseen] //= 3
     second = run()
     assert np.array_equal(flat(first.model), flat(second.model))
-    assert np.array_equal(first.scaling, second.scaling)
+    assert all(map(np.array_equal, first.scaling, second.scaling))
     assert not np.array_equal(first.users["loss"], second.users["loss"])
 
 
@@ -152,7 +155,7 @@ def test_an_error_in_the_model_surfaces_with_its_traceback():
                 raise ZeroDivisionError("my own mistake")
             return super().forward(x)
 
-    with pytest.raises(fr.FedrobustError, match=r"(?s)in forward.*my own mistake"):
+    with pytest.raises(fr.FedrobustError, match=r"(?s)round 1.*in forward.*my own mistake"):
         simulate(model=Faulty(6, 3))
 
 
@@ -167,21 +170,28 @@ def test_an_error_in_the_model_surfaces_with_its_traceback():
         ({"aggregator": fr.FedAvg}, "instance"),
         ({"users_per_round": 7}, "only 6 of the 12 users"),
         ({"data": random_federation([5])}, "too few users"),
+        ({"learning_rate": 1}, "unknown setting 'learning_rate'"),
+        ({"model": lambda width: nn.Linear(width, 3)}, "may ask for shape"),
+        ({"loss": nn.MSELoss()}, "the loss does not fit"),
+        ({"augment": 0.1}, "augment needs images"),
+        ({"patience": 2}, "needs a validation_fraction"),
+        ({"resume": True}, "need a run folder"),
         ({"lr": float("nan")}, "lr must be"),
         ({"workers": 10**6}, "too many"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Using a target size")
 def test_bad_input_is_refused_before_any_worker_starts(options, message, monkeypatch):
-    monkeypatch.delattr("fedrobust.simulation.start_workers")
+    monkeypatch.delattr("fedrobust.launch.start_workers")
     with pytest.raises(fr.InputError, match=message):
         simulate(**options)
 
 
 def test_the_paper_preset_is_the_published_protocol():
-    paper = PRESETS["paper"]["convnet"]
+    paper = Settings(**preset_settings("paper", "convnet"))
     assert (paper.rounds, paper.users_per_round, paper.batch_size) == (1000, 100, 16)
     assert [paper.lr_at(number) for number in (1, 400, 401, 1000)] == [0.32, 0.32, 0.16, 0.08]
-    assert len(flat(reference_network("convnet", (1, 28, 28), 62, seed=0))) == 115_646
+    assert len(flat(build_model("convnet", (1, 28, 28), 62, seed=0))) == 115_646
 
 
 def test_importing_the_package_loads_neither_torch_nor_ray():
@@ -190,11 +200,19 @@ def test_importing_the_package_loads_neither_torch_nor_ray():
     assert not {"torch", "ray", "flwr"} & set(loaded)
 
 
-def test_the_python_examples_in_the_docs_run():
-    root = Path(__file__).parents[1]
-    pages = (root / "README.md", root / "docs/python.md")
-    for page in pages:
-        names = {}
-        for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-            exec(example, names)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_python_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(example, names)
+    if isinstance(names.get("result"), fr.Result):
         assert names["result"].summary["mean_error"] < 0.5
+
+
+def test_the_version_is_the_same_in_both_places():
+    assert (
+        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == fr.__version__
+    )

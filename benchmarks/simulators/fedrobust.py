@@ -1,38 +1,48 @@
 """This package, through its Strategy, Grid and ClientApp."""
 
+from dataclasses import asdict
+from functools import partial
+
 import numpy as np
 from torch import nn
 
+import fedrobust
 from benchmarks.trial import Trial
-from fedrobust.aggregators.spec import parse_spec
-from fedrobust.data.sources import load
-from fedrobust.flower.protocol import decode, encode
-from fedrobust.flower.rounds import run_rounds
-from fedrobust.flower.strategy import RobustStrategy
-from fedrobust.models.state import ModelState, read_state, write_state
+from fedrobust.data.split import Portion, Side
+from fedrobust.flower.participants import Participants
+from fedrobust.flower.protocol import encode
+from fedrobust.launch import nodes_on, simulated_node, size_up
+from fedrobust.models.state import read_state
 from fedrobust.runtime.placement import place
-from fedrobust.simulation import simulated_nodes, size_up
+from fedrobust.runtime.workers import start_workers
 from fedrobust.training.trainer import TrainerSetup
 
 
 def run(trial: Trial) -> nn.Module | float:
-    case, data, module = trial.case, load(trial.data), trial.initial_model()
-    placement = place(
-        trial.device, trial.contender.processes, size_up(data, module, [case.settings])
-    )
-    setup = TrainerSetup(
-        module, case.batch_size, case.users, trial.device, trial.contender.precision
-    )
-    with simulated_nodes(data, setup, placement) as nodes:
-        strategy = RobustStrategy(parse_spec(case.strategy), case.settings, nodes)
-        trial.path = strategy.training_path.partition(";")[0]
+    case, data, module = trial.case, fedrobust.load(trial.data), trial.initial_model()
+    workers, precision = trial.contender.processes, trial.contender.precision
+    if not case.evaluation:
+        result = fedrobust.simulate(
+            data,
+            module,
+            case.strategy,
+            callbacks=[lambda _: trial.end_round()],
+            workers=workers,
+            device=trial.device,
+            precision=precision,
+            **asdict(case.settings) | {"evaluate_every": case.rounds + 1},
+        )
+        trial.path = result.summary["training_path"].partition(";")[0]
+        return result.model
+
+    placement = place(trial.device, workers, size_up(data, module, [case.settings]))
+    node = partial(simulated_node, TrainerSetup(module, trial.device, precision))
+    with start_workers(placement, node, data) as pool:
+        participants = Participants(nodes_on(pool)(placement.shards), case.settings)
+        trial.path = participants.training_path.partition(";")[0]
         arrays = encode(**read_state(module)._asdict())
-        if case.evaluation:
-            for _ in range(case.rounds):
-                scores = strategy.score(arrays, np.arange(len(data.users)))
-                trial.end_round()
-            return float(np.average(scores.losses, weights=data.sizes))
-        rounds = range(1, case.rounds + 1)
-        result = run_rounds(strategy, nodes.grid, arrays, rounds, [lambda _: trial.end_round()])
-    write_state(module, decode(ModelState, result.arrays))
-    return module
+        everyone = Side(np.arange(len(data.users)), data.sizes, Portion())
+        for _ in range(case.rounds):
+            scores = participants.score(arrays, everyone)
+            trial.end_round()
+    return float(np.average(scores.losses, weights=data.sizes))

@@ -1,14 +1,17 @@
 """The interface that built-in and users' rules share."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedrobust.errors import InputError
+from fedrobust.errors import require_choice
 
+Vector = NDArray[np.float64]
+Updates = NDArray[np.float32]
 WEIGHTINGS = ("size", "equal")
 
 
@@ -25,24 +28,42 @@ class Cohort:
     """The users drawn for one round, counted from 1.
 
     `losses` holds each user's mean loss on all their examples, at the model they are about to be
-    sent. It is finite, or empty for a rule whose `needs_losses` is false.
+    sent. It is finite, or empty for a rule whose `needs_losses` is false. `lr` is the rate at
+    which they will train.
     """
 
     users: NDArray[Any]
     sizes: NDArray[np.int64]
-    losses: NDArray[np.float64]
+    losses: Vector
     round: int
+    lr: float = 1.0
 
     def __post_init__(self) -> None:
         for name, dtype in (("users", None), ("sizes", None), ("losses", np.float64)):
             # Copies, so that a rule that sorts or edits them in place cannot disturb the round.
             object.__setattr__(self, name, np.array(getattr(self, name), dtype))
 
+    def select(self, members: NDArray[Any] | slice) -> "Cohort":
+        """Return the users at these positions, or under this mask."""
+        losses = self.losses[members] if len(self.losses) else self.losses
+        return replace(self, users=self.users[members], sizes=self.sizes[members], losses=losses)
+
+    def shares(self, weighting: str = "size") -> Vector:
+        """Return the base weights, `"size"` or `"equal"`, which sum to 1."""
+        require_choice("weighting", weighting, WEIGHTINGS)
+        amounts = self.sizes if weighting == "size" else np.ones(len(self.sizes))
+        return amounts / amounts.sum()
+
 
 class Aggregator(ABC):
     """Decides how much each user's update counts. Only `weights` is required."""
 
     needs_losses: bool = True
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        """Arrays and numbers that outlive the round. They are checkpointed, and reset for a run."""
+        return {}
 
     def setup(self, population: Population) -> None:  # noqa: B027
         """Prepare for a new run."""
@@ -51,26 +72,19 @@ class Aggregator(ABC):
     def weights(self, cohort: Cohort) -> ArrayLike:
         """Return a non-negative weight per user, on any scale. Users at zero do not train."""
 
+    def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> ArrayLike:
+        """Turn the users' changes, one flat row each, into one change.
 
-def base_weights(cohort: Cohort, weighting: str) -> NDArray[np.float64]:
-    """Return each user's unnormalised share of the population that a rule starts from."""
-    return cohort.sizes.astype(np.float64) if weighting == "size" else np.ones(len(cohort.sizes))
+        `cohort` holds the users who trained, and their `weights` sum to 1. Unless this is
+        overridden, nodes take the weighted sum themselves and send nobody's own change.
+        """
+        return weights.astype(updates.dtype) @ updates
 
 
-def normalized_weights(aggregator: Aggregator, cohort: Cohort) -> NDArray[np.float64]:
-    """Call the rule, check its answer, and scale it to sum to 1."""
-    weights = np.asarray(aggregator.weights(cohort), np.float64)
-    if weights.shape != cohort.users.shape:
-        problem = f"shape {weights.shape} for {len(cohort.users)} users"
-    elif not np.isfinite(weights).all():
-        problem = "a NaN or infinite weight"
-    elif (weights < 0).any():
-        problem = "a negative weight"
-    elif not weights.any():
-        problem = "only zeros"
-    else:
-        weights = weights / weights.max()  # so that the sum cannot overflow
-        return weights / weights.sum()
-    raise InputError(
-        f"{type(aggregator).__name__}.weights returned {problem} in round {cohort.round}"
-    )
+class WeightedRule(Aggregator):
+    """A dataclass rule that starts from base weights by `"size"` or `"equal"`."""
+
+    weighting: str
+
+    def __post_init__(self) -> None:
+        require_choice("weighting", self.weighting, WEIGHTINGS)

@@ -2,15 +2,11 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fedrobust.aggregators.base import WEIGHTINGS, Aggregator, Cohort, base_weights
-from fedrobust.errors import require_choice
+from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
 
 
 @dataclass
-class FedAvg(Aggregator):
+class FedAvg(WeightedRule):
     """Minimise the mean loss over examples (`"size"`) or over users (`"equal"`).
 
     McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data".
@@ -22,9 +18,5 @@ class FedAvg(Aggregator):
     weighting: str = "size"
     needs_losses = False
 
-    def __post_init__(self) -> None:
-        require_choice("weighting", self.weighting, WEIGHTINGS)
-
-    def weights(self, cohort: Cohort) -> NDArray[np.float64]:
-        shares = base_weights(cohort, self.weighting)
-        return shares / shares.sum()
+    def weights(self, cohort: Cohort) -> Vector:
+        return cohort.shares(self.weighting)

@@ -1,30 +1,29 @@
 """Min-max reweighting of users."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fedrobust.aggregators.base import Aggregator, Cohort, Population
+from fedrobust.aggregators.base import Cohort, Vector
+from fedrobust.aggregators.scores import ScoredRule
 from fedrobust.errors import require_count, require_positive
 from fedrobust.minmax import project_simplex, regularized_ascent
 
 
 @dataclass
-class MinMax(Aggregator):
-    """Minimise the maximum over the simplex of `t @ losses - lambda / 2 * |t|^2`.
+class MinMax(ScoredRule):
+    """Minimise the worst mixture of users' losses, regularised towards the base weights.
 
-    Each round takes `steps` projected ascent steps on t; the t-weighted update is the descent
-    step. Every user keeps a score between rounds, initially 1, and a cohort of m users starts from
-    `t = scores / m`. A user at zero comes back when their loss rises. Sizes play no part.
+    With equal base weights that is the maximum over the simplex of
+    `t @ losses - lambda / 2 * |t|^2`. Each round takes `steps` projected ascent steps on t, from
+    the users' scores; the t-weighted update is the descent step. A user at zero comes back when
+    their loss rises.
 
     Nouiehed, Sanjabi, Huang, Lee and Razaviyayn, "Solving a Class of Non-Convex Min-Max Games
     Using Iterative First Order Methods".
 
     Args:
         regularization: `lambda / m`, in units of the loss, so that one value suits any cohort
-            size. A user whose loss is this far above the cohort's mean tends to twice the mean
+            size. A user whose loss is this far above the cohort's mean tends to twice their base
             weight; one this far below, to none.
         steps: Ascent steps a round.
         step_size: In units of `1 / lambda`. 1 jumps to the maximiser and forgets the past.
@@ -37,32 +36,23 @@ class MinMax(Aggregator):
     regularization: float = 0.3
     steps: int = 3
     step_size: float = 0.5
-    state: dict[str, NDArray[Any]] = field(default_factory=dict, init=False, repr=False)
+    weighting: str = "equal"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_positive("regularization", self.regularization)
         require_count("steps", self.steps)
         require_positive("step_size", self.step_size, most=1)
 
-    def setup(self, population: Population) -> None:
-        self.state = {"users": np.sort(population.users), "scores": np.ones(len(population.users))}
-
-    def weights(self, cohort: Cohort) -> NDArray[np.float64]:
-        if not self.state:
-            self.setup(Population(cohort.users, cohort.sizes))
-        known, scores = self.state["users"], self.state["scores"]
-        positions = np.searchsorted(known, cohort.users).clip(max=len(known) - 1)
-        if (known[positions] != cohort.users).any():
-            raise ValueError("the cohort has unknown users; call setup() with the whole population")
-        count = len(positions)
-        penalty = self.regularization * count
+    def weights(self, cohort: Cohort) -> Vector:
+        positions, shares = self.positions(cohort.users), cohort.shares(self.weighting)
         weights = regularized_ascent(
-            lambda _: cohort.losses,
-            scores[positions] / count,
-            project=project_simplex,
-            regularization=penalty,
-            step_size=self.step_size / penalty,
+            lambda _: shares * (cohort.losses - cohort.losses.max()),
+            shares * self.state["scores"][positions],
+            project=partial(project_simplex, metric=shares),
+            regularization=self.regularization,
+            step_size=self.step_size / self.regularization,
             steps=self.steps,
         )
-        scores[positions] = weights * count
+        self.state["scores"][positions] = weights / shares
         return weights

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedrobust.aggregators.base import WEIGHTINGS, Aggregator, Cohort, base_weights
-from fedrobust.errors import require_choice, require_positive
+from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
+from fedrobust.aggregators.spectral import ROUNDING, spectral_weights
+from fedrobust.errors import InputError, require_between, require_choice, require_positive
 
 
 @dataclass
-class Superquantile(Aggregator):
-    """Minimise the mean loss of the worst-off fraction `theta` of the population.
+class Superquantile(WeightedRule):
+    """Minimise the mean loss of the worst-off fraction `theta` of the population (Δ-FL).
 
     The weights maximise `weights @ losses` over the simplex, each capped at its base weight
     divided by `theta`. `theta=1` is FedAvg. Users tied at the boundary share what is left in
@@ -20,23 +20,40 @@ class Superquantile(Aggregator):
     Laguel, Pillutla, Malick and Harchaoui, "A Superquantile Approach to Federated Learning with
     Heterogeneous Devices".
 
+    Args:
+        variant: `"filter"` is the authors' released code: everyone at or above the `1 - theta`
+            quantile of the losses keeps their whole base weight.
+        smoothing: Penalises the χ² distance from the base weights, in units of the loss.
+
     >>> cohort = Cohort(users=[0, 1, 2, 3], sizes=[5, 5, 5, 5], losses=[1, 2, 3, 4], round=1)
     >>> Superquantile(0.5).weights(cohort)
     array([0. , 0. , 0.5, 0.5])
+    >>> 3 * Superquantile(0.5, variant="filter").weights(cohort)
+    array([0., 1., 1., 1.])
+    >>> 16 * Superquantile(0.5, smoothing=2).weights(cohort)
+    array([1., 3., 5., 7.])
     """
 
     theta: float = 0.5
     weighting: str = "size"
+    variant: str = "exact"
+    smoothing: float = 0.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_positive("theta", self.theta, most=1)
-        require_choice("weighting", self.weighting, WEIGHTINGS)
+        require_choice("variant", self.variant, ("exact", "filter"))
+        require_between("smoothing", self.smoothing, 0)
+        if self.smoothing and self.variant == "filter":
+            raise InputError("smoothing applies to the exact variant only")
 
-    def weights(self, cohort: Cohort) -> NDArray[np.float64]:
-        shares = base_weights(cohort, self.weighting)
-        _, level = np.unique(-cohort.losses, return_inverse=True)
-        share_at_level = np.bincount(level, shares)
-        share_above = share_at_level.cumsum() - share_at_level
-        tail = self.theta * shares.sum()
-        part_in_tail = ((tail - share_above) / share_at_level).clip(0, 1)
-        return shares * part_in_tail[level] / tail
+    def weights(self, cohort: Cohort) -> Vector:
+        losses, shares = cohort.losses, cohort.shares(self.weighting)
+        if self.variant == "exact":
+            return spectral_weights(
+                losses, shares, lambda worst: (worst / self.theta).clip(max=1), self.smoothing
+            )
+        order = np.argsort(losses)
+        below = np.searchsorted(shares[order].cumsum()[:-1], 1 - self.theta - ROUNDING)
+        kept = shares * (losses >= losses[order[below]])
+        return kept / kept.sum()

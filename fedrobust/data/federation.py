@@ -1,17 +1,24 @@
 """All users' examples in contiguous arrays."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import psutil
 from numpy.typing import ArrayLike, NDArray
 
-from fedrobust.errors import InputError
+from fedrobust.data.schema import Schema
+from fedrobust.errors import InputError, require_choice
 
 Indices = NDArray[np.int64]
+TASKS = ("classification", "regression")
 MAX_CLASSES = 100_000
+MAX_USERS = 5_000_000
+MAX_ROWS = 200_000_000
+NUMBERS_PER_CHECK = 1 << 22
 
 
 def concatenated_ranges(starts: Indices, lengths: Indices) -> Indices:
@@ -24,29 +31,41 @@ def concatenated_ranges(starts: Indices, lengths: Indices) -> Indices:
 class Federation:
     """Labelled examples grouped by user. Build one with `from_arrays` or `fedrobust.load`.
 
-    User `users[k]` owns rows `offsets[k]` up to `offsets[k + 1]`. Ids are sorted.
+    User `users[k]` owns rows `offsets[k]` up to `offsets[k + 1]`. Ids are sorted. `labels` are
+    class numbers, or float32 targets for regression. A table has a `schema`, and NaN among its
+    features for missing numbers.
     """
 
     features: NDArray[Any]
-    labels: Indices
+    labels: NDArray[Any]
     users: NDArray[Any]
     offsets: Indices
     name: str
+    schema: Schema | None = None
 
     @classmethod
     def from_arrays(
-        cls, x: ArrayLike, y: ArrayLike, users: ArrayLike, name: str = "arrays"
+        cls,
+        x: ArrayLike,
+        y: ArrayLike,
+        users: ArrayLike,
+        name: str = "arrays",
+        *,
+        task: str | None = None,
     ) -> Self:
         """Group examples by user.
 
         Args:
-            x: One example a row. `uint8` stays compact and is centred and scaled on the training
-                users; anything else reaches the model unchanged, as `float32`.
-            y: Class numbers, from 0.
+            x: One example a row. `uint8` is centred and scaled on the training users. Anything
+                else reaches the model unchanged: as `float32`, or as tokens for an embedding.
+            y: Class numbers from 0, or numbers to predict.
             users: The owner of each row, as integers or text, in any order.
             name: What tables and figures call the data.
+            task: `"classification"` or `"regression"`. By default, integers are classes and
+                fractions are targets.
         """
         features, labels, owners = np.asarray(x), np.asarray(y), np.asarray(users)
+        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
         if features.ndim < 2 or not features.size:
             raise InputError(f"x must hold one example a row; got shape {features.shape}")
         if not labels.shape == owners.shape == features.shape[:1]:
@@ -54,21 +73,48 @@ class Federation:
                 f"y and users need one entry for each of the {len(features)} rows of x; "
                 f"got shapes {labels.shape} and {owners.shape}"
             )
+        require_size(len(features))
         owners = _checked_ids(owners)
-        features, labels = _checked_features(features, owners), _checked_labels(labels, owners)
-        ids, owner_of_row, sizes = np.unique(owners, return_inverse=True, return_counts=True)
-        if (np.diff(owner_of_row) < 0).any():
-            order = np.argsort(owner_of_row, kind="stable")
-            features, labels = features[order], labels[order]
-        return cls(np.ascontiguousarray(features), labels, ids, np.r_[0, sizes.cumsum()], name)
+        labels = _checked_labels(labels, owners, task)
+        ids, offsets, order = group_by_user(owners)
+        features = np.ascontiguousarray(_checked_features(features, owners)[order])
+        return cls(features, np.ascontiguousarray(labels[order]), ids, offsets, name)
+
+    @classmethod
+    def from_datasets(
+        cls,
+        datasets: Mapping[Any, Any] | Iterable[Any],
+        name: str = "datasets",
+        *,
+        x: str | int = 0,
+        y: str | int = 1,
+        task: str | None = None,
+    ) -> Self:
+        """Read one PyTorch or Hugging Face data set per user into memory, once.
+
+        Args:
+            datasets: By user id, or in a sequence whose positions become the ids.
+            x: Where an item has its input: a position in a tuple, or a key such as `"image"`.
+            y: Likewise for its label.
+        """
+        from fedrobust.data.datasets import stack_datasets
+
+        return cls.from_arrays(*stack_datasets(datasets, x, y), name, task=task)
 
     @cached_property
     def sizes(self) -> Indices:
         return np.diff(self.offsets)
 
+    @property
+    def task(self) -> str:
+        return "regression" if self.labels.dtype.kind == "f" else "classification"
+
     @cached_property
     def classes(self) -> int:
-        return int(self.labels.max()) + 1
+        """The number of classes, or 0 for regression."""
+        if self.schema:
+            return len(self.schema.classes)
+        return 0 if self.task == "regression" else int(self.labels.max()) + 1
 
     @property
     def example_shape(self) -> tuple[int, ...]:
@@ -90,15 +136,34 @@ class Federation:
         """Return a federation of only the users at these positions."""
         positions = np.unique(positions)
         rows, offsets = self.rows(positions), np.r_[0, self.sizes[positions].cumsum()]
-        return Federation(
-            self.features[rows], self.labels[rows], self.users[positions], offsets, self.name
-        )
+        features, labels, users = self.features[rows], self.labels[rows], self.users[positions]
+        return replace(self, features=features, labels=labels, users=users, offsets=offsets)
 
     def __repr__(self) -> str:
-        return (
-            f"{self.name}: {len(self.users):,} users, {len(self.labels):,} examples, "
-            f"{self.classes} classes"
+        goal = f"{self.classes} classes" if self.classes else "regression"
+        return f"{self.name}: {len(self.users):,} users, {len(self.labels):,} examples, {goal}"
+
+
+def require_size(rows: int, features_bytes: int = 0) -> None:
+    """Refuse data past the limits, before it is built."""
+    if rows > MAX_ROWS:
+        raise InputError(f"{rows:,} examples are over the limit of {MAX_ROWS:,}")
+    if features_bytes > (limit := psutil.virtual_memory().total // 2):
+        raise InputError(
+            f"the examples would take {features_bytes / 1e9:,.1f} GB; "
+            f"the limit is half of this machine's memory, {limit / 1e9:,.1f} GB"
         )
+
+
+def group_by_user(owners: NDArray[Any]) -> tuple[NDArray[Any], Indices, Indices | slice]:
+    """Return the sorted ids, their offsets, and the order of rows that goes with them."""
+    order: Indices | slice = slice(None)
+    if (owners[1:] < owners[:-1]).any():
+        owners = owners[order := np.argsort(owners, kind="stable")]
+    offsets = np.r_[0, np.flatnonzero(owners[1:] != owners[:-1]) + 1, len(owners)]
+    if len(offsets) - 1 > MAX_USERS:
+        raise InputError(f"{len(offsets) - 1:,} users are over the limit of {MAX_USERS:,}")
+    return owners[offsets[:-1]], offsets, order
 
 
 def _checked_ids(owners: NDArray[Any]) -> NDArray[Any]:
@@ -110,27 +175,49 @@ def _checked_ids(owners: NDArray[Any]) -> NDArray[Any]:
 
 
 def _checked_features(features: NDArray[Any], owners: NDArray[Any]) -> NDArray[Any]:
-    if features.dtype == np.uint8:
-        return features
     if features.dtype.kind not in "biuf":
         raise InputError(f"x must be numeric; got {features.dtype}")
+    require_size(len(features), features.size * min(features.itemsize, 4))
+    if features.dtype.kind == "i" or features.dtype == np.uint8:
+        return features
+    if features.dtype.kind == "u":
+        return features.astype(np.int64)
     with np.errstate(over="ignore"):
         features = features.astype(np.float32, copy=False)
-    finite = np.isfinite(features).reshape(len(features), -1).all(axis=1)
-    if not finite.all():
-        row = finite.argmin()
-        raise InputError(f"row {row} (user {owners[row]}) has a NaN or infinite feature")
+    step = 1 + NUMBERS_PER_CHECK // features[0].size
+    for first in range(0, len(features), step):
+        if not (finite := np.isfinite(features[first : first + step])).all():
+            row = first + finite.argmin() // features[0].size
+            raise InputError(f"row {row} (user {owners[row]}) has a NaN or infinite feature")
     return features
 
 
-def _checked_labels(labels: NDArray[Any], owners: NDArray[Any]) -> Indices:
+def _checked_labels(labels: NDArray[Any], owners: NDArray[Any], task: str | None) -> NDArray[Any]:
     if labels.dtype.kind not in "biuf":
-        raise InputError(f"labels must be class numbers; got {labels.dtype}")
-    valid = (labels >= 0) & (labels < np.int64(MAX_CLASSES)) & (labels == np.floor(labels))
+        raise InputError(f"labels must be class numbers or targets; got {labels.dtype}")
+    valid, wanted = np.abs(labels) <= np.finfo(np.float32).max, "finite"
+    if valid.all():
+        task = task or _task_of(labels)
+        require_choice("task", task, TASKS)
+    if valid.all() and task == "classification":
+        valid = (labels >= 0) & (labels < np.int64(MAX_CLASSES)) & (labels == np.floor(labels))
+        wanted = f"class numbers from 0 to {MAX_CLASSES - 1:,}, unless task is regression"
     if not valid.all():
         row = valid.argmin()
         raise InputError(
-            f"row {row} (user {owners[row]}) has label {labels[row]}; "
-            f"labels must be class numbers from 0 to {MAX_CLASSES - 1:,}"
+            f"row {row} (user {owners[row]}) has label {labels[row]}; labels must be {wanted}"
         )
-    return labels.astype(np.int64)
+    return labels.astype(np.int64 if task == "classification" else np.float32, copy=False)
+
+
+def _task_of(labels: NDArray[Any]) -> str:
+    if labels.dtype.kind != "f":
+        return "classification"
+    if (labels != np.floor(labels)).any():
+        return "regression"
+    if labels.min() == 0 and len(np.unique(labels)) == labels.max() + 1:
+        return "classification"
+    raise InputError(
+        "y holds floats that are whole numbers, which could be classes or amounts; "
+        "pass task='classification' or task='regression'"
+    )

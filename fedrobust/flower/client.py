@@ -3,81 +3,94 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedrobust.data.federation import Indices
-from fedrobust.data.scaling import Scaling, pixel_totals
+from fedrobust.data.scaling import Scaling, scaling_kind
+from fedrobust.data.split import Portion
 from fedrobust.flower.protocol import decode, encode
 from fedrobust.models.state import ModelState
-from fedrobust.training.trainer import LocalWork, Trainer
+from fedrobust.training.local_step import LocalStep
+from fedrobust.training.trainer import LocalWork, Plan, Trainer
 
 
-def client_app(trainer_for: Callable[[Context], Trainer]) -> ClientApp:
+def client_app(trainer_for: Callable[[Context], Trainer], fewest_summed: int = 0) -> ClientApp:
     """Build the app around a function that gives a node's trainer.
 
     Every message brings all that its answer depends on, so a node may restart between any two.
+    It withholds the totals of under `fewest_summed` examples, which would give them away.
     """
     app = ClientApp()
 
     @app.query("users")
     def describe(message: Message, context: Context) -> Message:
-        federation = trainer_for(context).federation
+        trainer = trainer_for(context)
+        data = trainer.federation
         node = ConfigRecord(
             {
                 "rank": int(context.node_config.get("partition-id", 0)),
-                "fingerprint": federation.fingerprint,
-                "dataset": federation.name,
-                "example-shape": list(federation.example_shape),
-                "classes": federation.classes,
-                "needs-scaling": bool(federation.features.dtype == np.uint8),
+                "fingerprint": data.fingerprint,
+                "dataset": data.name,
+                "example-shape": list(data.example_shape),
+                "classes": data.classes,
+                "scaling": scaling_kind(data, trainer.setup.tokens),
             }
         )
-        return _reply(
-            message, hosted=encode(ids=federation.users, sizes=federation.sizes), node=node
-        )
+        return _reply(message, hosted=encode(ids=data.users, sizes=data.sizes), node=node)
 
-    @app.query("pixels")
-    def total_pixels(message: Message, context: Context) -> Message:
-        totals = pixel_totals(trainer_for(context).federation, _users(message))
-        return _reply(message, totals=encode(**totals._asdict()))
+    @app.query("totals")
+    def take_totals(message: Message, context: Context) -> Message:
+        trainer, (users, portion) = trainer_for(context), _asked(message)
+        enough = portion.sizes(trainer.federation.sizes[list(set(users))]).sum() >= fewest_summed
+        totals = trainer.totals(users if enough else users[:0], portion)
+        return _reply_about(message, trainer, totals=encode(**totals._asdict()))
 
     @app.query("path")
     def name_path(message: Message, context: Context) -> Message:
-        description = trainer_for(context).prepare(_scaling(message))
+        description = _prepare(trainer_for(context), message)
         return _reply(message, node=ConfigRecord({"path": description}))
 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
-        trainer = trainer_for(context)
-        trainer.prepare(_scaling(message))
-        scores = trainer.score(_model(message), _users(message))
-        return _reply(message, scores=encode(**scores._asdict()))
+        _prepare(trainer := trainer_for(context), message)
+        scores = trainer.score(_read(ModelState, message, "model"), *_asked(message))
+        return _reply_about(message, trainer, scores=encode(**scores._asdict()))
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        trainer = trainer_for(context)
-        trainer.prepare(_scaling(message))
-        weights = message.content.array_records["users"]["weights"].numpy()
-        work: dict[str, Any] = dict(message.content.config_records["work"])
-        update = trainer.train(_model(message), _users(message), weights, LocalWork(**work))
-        change = encode(**update.change._asdict())
-        return _reply(message, change=change, outcome=encode(failed=update.failed))
+        _prepare(trainer := trainer_for(context), message)
+        weights = message.content.array_records["users"].get("weights")
+        update = trainer.train(
+            _read(ModelState, message, "model"),
+            *_asked(message),
+            weights.numpy() if weights else None,
+            _read(LocalWork, message, "work"),
+            _read(LocalStep, message, "step"),
+        )
+        change, outcome = encode(**update.change._asdict()), encode(failed=update.failed)
+        return _reply_about(message, trainer, change=change, outcome=outcome)
 
     return app
 
 
-def _users(message: Message) -> Indices:
-    return message.content.array_records["users"]["positions"].numpy()
+def _read(kind: type[Any], message: Message, name: str) -> Any:
+    record: Any = message.content[name]
+    return decode(kind, record)
 
 
-def _model(message: Message) -> ModelState:
-    return decode(ModelState, message.content.array_records["model"])
+def _prepare(trainer: Trainer, message: Message) -> str:
+    return trainer.prepare(_read(Plan, message, "plan"), _read(Scaling, message, "scaling"))
 
 
-def _scaling(message: Message) -> Scaling:
-    return decode(Scaling, message.content.array_records["scaling"])
+def _asked(message: Message) -> tuple[Indices, Portion]:
+    users = message.content.array_records["users"]["positions"].numpy()
+    return users, _read(Portion, message, "portion")
+
+
+def _reply_about(message: Message, trainer: Trainer, **records: Any) -> Message:
+    ids = trainer.federation.users[_asked(message)[0]]
+    return _reply(message, users=encode(ids=ids), **records)
 
 
 def _reply(message: Message, **records: Any) -> Message:

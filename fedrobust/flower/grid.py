@@ -1,8 +1,10 @@
-"""A Flower Grid whose nodes are this package's workers. Flower's private names stay in here."""
+"""Flower Grids whose nodes are simulated. Flower's private names stay in here."""
 
 import itertools
+import time
 import traceback
-from collections.abc import Callable, Iterable
+from abc import abstractmethod
+from collections.abc import Iterable
 from functools import partial
 
 from flwr.app import Context, Error, Message, RecordDict
@@ -12,37 +14,62 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedrobust.runtime.workers import Workers
+from fedrobust.errors import InputError
+from fedrobust.runtime.workers import Handler, Workers, answer_all
 
 RUN_ID = 1
 FIRST_NODE_ID = SUPERLINK_NODE_ID + 1
+# Flower's strategies poll once a second, for ever, until there are enough nodes.
+MOST_IDLE_POLLS = 4
 
 
-def serve(app: ClientApp, rank: int) -> Callable[[Message], Message]:
-    """Return the handler with which a worker acts as one node."""
-    context = Context(RUN_ID, FIRST_NODE_ID + rank, {"partition-id": rank}, RecordDict(), {})
-    return partial(_answer, app, context)
+def serve(app: ClientApp) -> Handler:
+    """Return the handler with which a worker acts as whichever node a message is for."""
+    return partial(_serve, app)
 
 
-def _answer(app: ClientApp, context: Context, message: Message) -> Message:
+def _serve(app: ClientApp, message: Message) -> Message:
+    return answer(app, message, node_context(message.metadata.dst_node_id))
+
+
+def node_context(node: int) -> Context:
+    return Context(RUN_ID, node, {"partition-id": node - FIRST_NODE_ID}, RecordDict(), {})
+
+
+def server_context() -> Context:
+    return Context(RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), {})
+
+
+def answer(app: ClientApp, message: Message, context: Context) -> Message:
     try:
         return app(message, context)
     except Exception:
-        error = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, traceback.format_exc())
-        return Message(error, reply_to=message)
+        return refusal(message, traceback.format_exc().rstrip())
 
 
-class WorkerGrid(Grid):
-    """One node per worker. Replies come back in the order of the requests, and are waited for."""
+def refusal(message: Message, reason: str) -> Message:
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
-        self._pending: dict[str, Callable[[], Message]] = {}
+
+class SimulatedGrid(Grid):
+    """Answers messages as soon as they are pushed, and replies in the order of the requests."""
+
+    def __init__(self, nodes: int) -> None:
+        self.connected: Iterable[int] = range(nodes)
+        self._replies: dict[str, Message] = {}
         self._message_ids = map(str, itertools.count())
         self._run = Run.create_empty(RUN_ID)
-        # Flower refuses to build a message until the process has an identity.
-        TaskIdentity.run_id, TaskIdentity.node_id = RUN_ID, SUPERLINK_NODE_ID
-        TaskIdentity.task_id = RUN_ID
+        self._polls: list[float] = []
+        # Flower refuses to build a message until the process has an identity. A real one stays.
+        try:
+            _ = TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id
+        except RuntimeError:
+            TaskIdentity.run_id, TaskIdentity.node_id = RUN_ID, SUPERLINK_NODE_ID
+            TaskIdentity.task_id = RUN_ID
+
+    @abstractmethod
+    def deliver(self, messages: list[Message]) -> Iterable[Message]:
+        """Return one reply to each message, in order."""
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -62,21 +89,38 @@ class WorkerGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
-        return list(range(FIRST_NODE_ID, FIRST_NODE_ID + len(self._workers)))
+        ids, now = [FIRST_NODE_ID + int(node) for node in self.connected], time.monotonic()
+        waited = self._polls and 0.9 < now - self._polls[-1] < 1.5
+        self._polls = [*self._polls, now] if waited else [now]
+        if len(self._polls) > MOST_IDLE_POLLS:
+            raise InputError(
+                f"the strategy is waiting for more nodes than the {len(ids)} there are"
+            )
+        return ids
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        ids = []
-        for message in messages:
-            rank = self.get_node_ids().index(message.metadata.dst_node_id)
-            ids.append(next(self._message_ids))
-            vars(message.metadata)["_message_id"] = ids[-1]  # it has no setter
-            self._pending[ids[-1]] = self._workers.submit(rank, message)
+        sent, self._polls = list(messages), []
+        ids = [next(self._message_ids) for _ in sent]
+        for message, message_id in zip(sent, ids, strict=True):
+            vars(message.metadata)["_message_id"] = message_id  # it has no setter
+        self._replies.update(zip(ids, self.deliver(sent) if sent else [], strict=True))
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        return [self._pending.pop(message_id)() for message_id in message_ids]
+        return [self._replies.pop(key) for key in message_ids if key in self._replies]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         return self.pull_messages(self.push_messages(messages))
+
+
+class WorkerGrid(SimulatedGrid):
+    """Nodes that any worker can stand in for, so that losing a worker changes no sum."""
+
+    def __init__(self, workers: Workers, nodes: int) -> None:
+        super().__init__(nodes)
+        self._workers = workers
+
+    def deliver(self, messages: list[Message]) -> list[Message]:
+        return answer_all(self._workers, messages)

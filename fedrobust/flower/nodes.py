@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from fedrobust.data.federation import Indices
+from fedrobust.data.split import Side
 from fedrobust.errors import FedrobustError
-from fedrobust.flower.protocol import encode
+from fedrobust.flower.protocol import Reply, encode
 
 SECONDS_TO_JOIN = 120
 SECONDS_TO_REPLY = 3600
@@ -25,84 +26,107 @@ class Request:
 
     messages: list[Message]
     members: list[Indices]
+    ids: NDArray[Any] | None = None
+    round: int = 0
 
-    def replies(self, received: Iterable[Message]) -> list[RecordDict]:
-        """Return the replies in the order of the messages. Every node must have answered."""
+    def replies(self, received: Iterable[Message]) -> list[Reply]:
+        """Return the replies in the order of the messages. Each must be about its own users."""
         by_node = {reply.metadata.src_node_id: reply for reply in received}
-        contents = []
-        for message in self.messages:
+        replies = []
+        for index, message in enumerate(self.messages):
             node, kind = message.metadata.dst_node_id, message.metadata.message_type
+            kind += f" in round {self.round}" if self.round else ""
             if node not in by_node:
                 raise FedrobustError(f"node {node} did not answer {kind}")
             if by_node[node].has_error():
-                raise FedrobustError(f"node {node} failed at {kind}:\n{by_node[node].error.reason}")
-            contents.append(by_node[node].content)
-        return contents
+                raise FedrobustError(f"a node failed at {kind}:\n{by_node[node].error.reason}")
+            replies.append(reply := Reply(node, by_node[node].content))
+            if self.ids is not None:
+                asked = self.ids[self.members[index]]
+                named = reply.array("users", "ids", asked.shape, "iuU")
+                if (wrong := named.astype(str) != asked.astype(str)).any():
+                    raise reply.fault(f"is about user {named[wrong][0]}, who was not asked of it")
+        return replies
 
 
 class Nodes:
     """All users, in the order of their ids, whichever nodes hold them.
 
-    Nodes with the same data are replicas and share their work; simulation workers are all
-    replicas. Otherwise a user must be on one node only.
+    Nodes with the same data are replicas and share their work; in simulation, all are replicas.
+    Otherwise a user must be on one node only.
     """
 
     def __init__(self, grid: Grid, expected: int = 1) -> None:
         self.grid = grid
         self._ids = _wait_for_nodes(grid, expected)
-        replies = dict(zip(self._ids, self.ask_all("query.users"), strict=True))
-        facts: dict[int, Any] = {node: reply["node"] for node, reply in replies.items()}
+        replies = {reply.node: reply for reply in self.ask_all("query.users")}
+        facts: dict[int, Any] = {node: reply.content["node"] for node, reply in replies.items()}
         # Flower's node ids are random, so they must not decide the order of a sum.
-        self._ids.sort(key=lambda node: facts[node]["rank"])
+        self._ids.sort(key=lambda node: (facts[node]["rank"], facts[node]["fingerprint"]))
         first = facts[self._ids[0]]
-        for key in ("example-shape", "needs-scaling"):
+        for key in ("example-shape", "scaling"):
             if any(other[key] != first[key] for other in facts.values()):
                 raise FedrobustError(f"the nodes' data differ in {key}")
         self.dataset: str = first["dataset"]
         self.example_shape: tuple[int, ...] = tuple(first["example-shape"])
-        self.needs_scaling: bool = first["needs-scaling"]
+        self.scaling_kind: str = first["scaling"]
         self.classes: int = max(other["classes"] for other in facts.values())
 
         replicas: dict[str, list[int]] = {}
         for node in self._ids:
             replicas.setdefault(facts[node]["fingerprint"], []).append(node)
+        self.fingerprint = " ".join(replicas)
         self._replicas = list(replicas.values())
-        hosted = [replies[group[0]].array_records["hosted"] for group in self._replicas]
-        ids = [record["ids"].numpy() for record in hosted]
+        ids, sizes = zip(*(_hosted(replies[group[0]]) for group in self._replicas), strict=True)
         self.users, order, counts = np.unique(np.concatenate(ids), True, return_counts=True)
         if (counts > 1).any():
             raise FedrobustError(f"user {self.users[counts.argmax()]} is on two different nodes")
-        self.sizes: Indices = np.concatenate([record["sizes"].numpy() for record in hosted])[order]
+        self.sizes: Indices = np.concatenate(sizes)[order]
         self._group = np.repeat(np.arange(len(ids)), [len(part) for part in ids])[order]
         self._position_on_node = np.concatenate([np.arange(len(part)) for part in ids])[order]
 
     def request(
-        self, kind: str, users: Indices, weights: NDArray[np.float64] | None = None, **records: Any
+        self,
+        kind: str,
+        side: Side,
+        weights: NDArray[np.float64] | None = None,
+        round: int = 0,
+        **records: Any,
     ) -> Request:
-        """Write to the nodes about these users, who are given by position in `self.users`."""
-        request = Request([], [])
+        """Write to the nodes about these users."""
+        request = Request([], [], self.users[side.users], round)
+        records["portion"] = ConfigRecord(side.portion._asdict())
         for group, replicas in enumerate(self._replicas):
-            in_group = np.flatnonzero(self._group[users] == group)
-            hands = deal_by_size(self.sizes[users[in_group]], len(replicas))
+            in_group = np.flatnonzero(self._group[side.users] == group)
+            hands = deal_by_size(side.sizes[in_group], len(replicas))
             for hand, node in enumerate(replicas):
                 members = in_group[hands == hand]
                 if len(members):
                     per_user = {} if weights is None else {"weights": weights[members]}
-                    named = encode(positions=self._position_on_node[users[members]], **per_user)
-                    request.messages.append(
-                        Message(RecordDict(records | {"users": named}), node, kind)
+                    positions = self._position_on_node[side.users[members]]
+                    content = RecordDict(
+                        records | {"users": encode(positions=positions, **per_user)}
                     )
+                    request.messages.append(Message(content, node, kind))
                     request.members.append(members)
         return request
 
-    def exchange(self, request: Request) -> list[RecordDict]:
+    def exchange(self, request: Request) -> list[Reply]:
         return request.replies(
             self.grid.send_and_receive(request.messages, timeout=SECONDS_TO_REPLY)
         )
 
-    def ask_all(self, kind: str, **records: Any) -> list[RecordDict]:
+    def ask_all(self, kind: str, **records: Any) -> list[Reply]:
         messages = [Message(RecordDict(records), node, kind) for node in self._ids]
         return self.exchange(Request(messages, []))
+
+
+def _hosted(reply: Reply) -> tuple[NDArray[Any], Indices]:
+    ids = reply.array("hosted", "ids", None, "iuU")
+    sizes = reply.array("hosted", "sizes", ids.shape, "i")
+    if (sizes < 1).any():
+        raise reply.fault("lists a user with no examples")
+    return ids, sizes
 
 
 def deal_by_size(sizes: Indices, hands: int) -> Indices:

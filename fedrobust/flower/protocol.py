@@ -1,28 +1,57 @@
 """The messages between server and nodes. Users are addressed by their position on the node.
 
-| message        | request                     | reply                                   |
-|----------------|-----------------------------|-----------------------------------------|
-| `query.users`  |                             | hosted (ids, sizes), node (description) |
-| `query.pixels` | users                       | totals, to fit the scaling              |
-| `query.path`   | scaling                     | node (the training path, and why)       |
-| `evaluate`     | users, scaling, model       | scores                                  |
-| `train`        | the same, weights and work  | change (one weighted sum), outcome      |
+| message        | request                                | reply                               |
+|----------------|----------------------------------------|-------------------------------------|
+| `query.users`  |                                        | hosted (ids, sizes), node           |
+| `query.totals` | users, portion                         | totals, to fit the scaling          |
+| `query.path`   | plan, scaling                          | node (the training path, and why)   |
+| `evaluate`     | users, portion, plan, scaling, model   | scores                              |
+| `train`        | the same, work, step, perhaps weights  | change, outcome                     |
+
+With weights, `change` is their weighted sum; without, it has a row per user. A reply about users
+also names them, by id.
 """
 
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
-from numpy.typing import ArrayLike
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from numpy.typing import ArrayLike, NDArray
 
-_Arrays = TypeVar("_Arrays", bound=NamedTuple)
+from fedrobust.errors import FedrobustError, first_line
+
+_Fields = TypeVar("_Fields", bound=NamedTuple)
 
 
 def encode(**arrays: ArrayLike) -> ArrayRecord:
     return ArrayRecord({name: Array(np.asarray(array)) for name, array in arrays.items()})
 
 
-def decode(kind: type[_Arrays], record: ArrayRecord) -> _Arrays:
-    """Read a named tuple of arrays that `encode(**value._asdict())` wrote."""
-    fields: list[Any] = [record[name].numpy() for name in kind._fields]
-    return kind._make(fields)
+def decode(kind: type[_Fields], record: ArrayRecord | ConfigRecord) -> _Fields:
+    """Read a named tuple from the record that was made of its `_asdict()`."""
+    values: list[Any] = [record[name] for name in kind._fields]
+    return kind._make(value.numpy() if isinstance(value, Array) else value for value in values)
+
+
+class Reply(NamedTuple):
+    """A node's answer, whose arrays the server checks as it reads them."""
+
+    node: int
+    content: RecordDict
+
+    def array(
+        self, record: str, name: str, shape: tuple[int, ...] | None, kinds: str = "f"
+    ) -> NDArray[Any]:
+        """Return an array of this shape, or any vector, whose dtype has one of these kinds."""
+        try:
+            array = self.content.array_records[record][name].numpy()
+        except (KeyError, ValueError, TypeError, EOFError) as error:
+            raise self.fault(f"has no readable {record}/{name} ({first_line(error)})") from error
+        if array.shape != (array.shape[:1] or (1,) if shape is None else shape):
+            raise self.fault(f"has {record}/{name} of shape {array.shape}, not {shape or '(n,)'}")
+        if array.dtype.kind not in kinds:
+            raise self.fault(f"has {record}/{name} of type {array.dtype}")
+        return array
+
+    def fault(self, problem: str) -> FedrobustError:
+        return FedrobustError(f"the reply of node {self.node} {problem}")

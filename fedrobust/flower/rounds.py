@@ -3,23 +3,24 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Result, Strategy
+from flwr.serverapp.strategy import Strategy
 
 
 @dataclass(frozen=True)
-class RoundReport:
+class FinishedRound:
     """A finished round. `seconds` covers all of its training and none of its evaluation."""
 
     round: int
     seconds: float
     arrays: ArrayRecord
-    metrics: MetricRecord
+    metrics: dict[str, Any]
 
 
-Callback = Callable[[RoundReport], object]
+Callback = Callable[[FinishedRound], object]
 
 
 def run_rounds(
@@ -30,24 +31,18 @@ def run_rounds(
     callbacks: Sequence[Callback] = (),
     *,
     timeout: float | None = None,
-) -> Result:
+) -> ArrayRecord:
     """Run the given round numbers, starting from `arrays`, and report each to the callbacks."""
-    result = Result(arrays)
     for number in rounds:
         started = time.perf_counter()
-        messages = strategy.configure_train(number, result.arrays, ConfigRecord(), grid)
+        messages = strategy.configure_train(number, arrays, ConfigRecord(), grid)
         replies = grid.send_and_receive(messages, timeout=timeout)
-        updated, metrics = strategy.aggregate_train(number, replies)
-        seconds = time.perf_counter() - started
-        if updated is not None:
-            result.arrays = updated
-        if metrics is not None:
-            result.train_metrics_clientapp[number] = metrics
-
-        if checks := list(strategy.configure_evaluate(number, result.arrays, ConfigRecord(), grid)):
+        updated, training = strategy.aggregate_train(number, replies)
+        seconds, metrics = time.perf_counter() - started, dict(training or {})
+        arrays = arrays if updated is None else updated
+        if checks := list(strategy.configure_evaluate(number, arrays, ConfigRecord(), grid)):
             replies = grid.send_and_receive(checks, timeout=timeout)
-            if (scores := strategy.aggregate_evaluate(number, replies)) is not None:
-                result.evaluate_metrics_clientapp[number] = scores
+            metrics |= strategy.aggregate_evaluate(number, replies) or {}
         for callback in callbacks:
-            callback(RoundReport(number, seconds, result.arrays, metrics or MetricRecord()))
-    return result
+            callback(FinishedRound(number, seconds, arrays, metrics))
+    return arrays

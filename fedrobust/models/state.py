@@ -1,7 +1,8 @@
 """A module's numbers as two flat vectors, which is how they travel and are averaged."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +11,10 @@ from torch import nn
 
 
 class ModelState(NamedTuple):
-    """Trainable parameters, and buffers such as BatchNorm's statistics and counter."""
+    """Trainable parameters in float32, and buffers such as BatchNorm's statistics in float64."""
 
-    parameters: NDArray[np.float32]
-    buffers: NDArray[np.float64]
+    parameters: NDArray[Any]
+    buffers: NDArray[Any]
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -50,3 +51,39 @@ def write_state(module: nn.Module, state: ModelState) -> None:
             targets, unflatten(torch.from_numpy(vector), targets), strict=True
         ):
             target.copy_(value if target.is_floating_point() else value.round())
+
+
+class StateLayout:
+    """Converts to and from arrays by name, as in `state_dict()` but for frozen or repeated ones."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._start = read_state(module)
+        places = {}
+        groups: list[Mapping[str, torch.Tensor]] = [trainable(module), dict(module.named_buffers())]
+        for vector, tensors in enumerate(groups):
+            first = 0
+            for name, tensor in tensors.items():
+                span = slice(first, first := first + tensor.numel())
+                places[name] = vector, span, tensor.shape, tensor.detach().cpu().numpy().dtype
+        self._places = {name: places[name] for name in module.state_dict() if name in places}
+
+    def named(self, state: ModelState) -> dict[str, NDArray[Any]]:
+        arrays = {}
+        for name, (vector, span, shape, dtype) in self._places.items():
+            values = state[vector][span] if dtype.kind == "f" else state[vector][span].round()
+            arrays[name] = values.astype(dtype, copy=False).reshape(shape)
+        return arrays
+
+    @np.errstate(over="ignore")
+    def flat(self, arrays: Mapping[str, NDArray[Any]]) -> ModelState:
+        state = ModelState._make(vector.copy() for vector in self._start)
+        for name, (vector, span, _, _) in self._places.items():
+            state[vector][span] = arrays[name].ravel()
+        return state
+
+
+def with_state(module: nn.Module, state: ModelState) -> nn.Module:
+    """Return a copy with these numbers, in evaluation mode."""
+    module = copy.deepcopy(module).eval()
+    write_state(module, state)
+    return module

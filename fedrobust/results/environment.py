@@ -7,12 +7,15 @@ from pathlib import Path
 
 import torch
 
+from fedrobust import __version__
 from fedrobust.runtime.placement import usable_cores
 
 
 def versions() -> dict[str, str]:
-    packages = ("fedrobust", "flwr", "ray", "torch", "numba", "numpy")
-    return {"python": platform.python_version()} | {name: version(name) for name in packages}
+    packages = ("flwr", "ray", "torch", "numba", "numpy")
+    return {"python": platform.python_version(), "fedrobust": __version__} | {
+        name: version(name) for name in packages
+    }
 
 
 def hardware(device: str) -> dict[str, object]:
@@ -22,5 +25,7 @@ def hardware(device: str) -> dict[str, object]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": named[1] if named else platform.processor(),
         "cores": usable_cores(),
-        "gpu": torch.cuda.get_device_name() if device == "cuda" else None,
+        "gpu": torch.cuda.get_device_name()
+        if device == "cuda" and torch.cuda.is_available()
+        else None,
     }

@@ -1,92 +1,146 @@
-"""The run folder. It is whole after every finished run, and an existing one is never reused."""
+"""The run folder. One process holds it at a time, and a run in it is never overwritten."""
 
-import csv
-import json
 import re
-from collections.abc import Iterable
+import shutil
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+from filelock import FileLock, Timeout
 from safetensors.torch import save
 
 from fedrobust.errors import InputError
-from fedrobust.files import replacing
-from fedrobust.results.result import Columns, Result
+from fedrobust.files import SCRATCH_PREFIX, read_json, replacing, write_json
+from fedrobust.results.checkpoint import (
+    FORMAT,
+    Arrays,
+    read_checkpoint,
+    require_format,
+    write_checkpoint,
+)
+from fedrobust.results.configuration import Config, merged
+from fedrobust.results.csv_files import write_csv
+from fedrobust.results.result import Failure, Result
 
-FORMAT = 1
-RUNS = "runs"
-# A spreadsheet runs a cell that starts with one of these as a formula.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+CONFIG, CHECKPOINT, LOCK, RUNS, LOGS = (
+    "config.json",
+    "checkpoint.npz",
+    "lock",
+    "runs",
+    "tensorboard",
+)
+_OURS = (CONFIG, RUNS, LOGS, "summary.json", "users.csv", "histogram.png", "report.html")
+
+
+class RunFiles:
+    """One run's own folder."""
+
+    def __init__(self, root: Path, name: str, shards: int) -> None:
+        self.name, self.path, self.shards = name, root / name, shards
+
+    def load(self) -> Arrays:
+        return read_checkpoint(self.path / CHECKPOINT) if (self.path / CHECKPOINT).exists() else {}
+
+    def save(self, checkpoint: Arrays) -> None:
+        write_checkpoint(self.path / CHECKPOINT, checkpoint)
+
+    def publish(self, result: Result) -> None:
+        dataset = result.summary["dataset"]
+        model = {
+            key: value.clone().contiguous() for key, value in result.model.state_dict().items()
+        }
+        scaling = {key: torch.from_numpy(value) for key, value in result.scaling._asdict().items()}
+        for name, tensors in (("model", model), ("scaling", scaling)):
+            with replacing(self.path / f"{name}.safetensors") as scratch:
+                scratch.write_bytes(save(tensors, {"dataset": dataset}))
+        interface = {"dataset": dataset, "interface": asdict(result.interface)}
+        write_json(self.path / "interface.json", interface)
+        write_csv(self.path / "history.csv", [result.history])
+        if result.weights:
+            write_csv(self.path / "weights.csv", [result.weights])
 
 
 class RunFolder:
-    """Claims `path` for the length of a `with` block, and gives it back if nothing was added."""
+    """Claims `path` for the length of a `with` block, and gives it back if no run was saved."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.results: list[Result] = []
+    def __init__(self, path: Path, resume: bool = False) -> None:
+        self.path, self._resume = path.expanduser(), resume
 
-    def __enter__(self) -> "RunFolder":
+    def __enter__(self) -> Self:
         self._existed = self.path.exists()
+        self._lock = FileLock(self.path / LOCK, blocking=False)
         try:
-            for name in ("summary.json", "users.csv", "histogram.png"):
-                if (self.path / name).exists():
-                    raise FileExistsError
-            (self.path / RUNS).mkdir(parents=True)  # of two processes, only one gets past this
-        except FileExistsError:
-            raise InputError(f"{self.path} already holds a run; choose another folder") from None
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._require_free()
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"another process is writing to {self.path}") from None
         except OSError as error:
             raise InputError(f"cannot create {self.path}: {error.strerror}") from error
+        try:
+            self._require_free()  # another process may have come and gone since the first look
+        except InputError:
+            self._lock.release()
+            raise
+        self._was_empty = not (self.path / CONFIG).exists()
+        for pattern in ("", f"{RUNS}/*/"):
+            for scratch in self.path.glob(f"{pattern}{SCRATCH_PREFIX}*"):
+                scratch.unlink()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not any((self.path / RUNS).iterdir()):
-            (self.path / RUNS).rmdir()
-            if not self._existed and not any(self.path.iterdir()):
-                self.path.rmdir()
+        try:
+            if self._was_empty and not self.has_checkpoints:
+                for name in (RUNS, LOGS):
+                    shutil.rmtree(self.path / name, ignore_errors=True)
+                for name in (CONFIG, LOCK):
+                    (self.path / name).unlink(missing_ok=True)
+                if not self._existed and not any(self.path.iterdir()):
+                    self.path.rmdir()
+        finally:
+            self._lock.release()
 
-    def add(self, result: Result, provenance: dict[str, Any]) -> None:
-        from fedrobust.results.histogram import draw_histogram
+    @property
+    def has_checkpoints(self) -> bool:
+        return any(self.path.glob(f"{RUNS}/*/{CHECKPOINT}"))
 
-        self.results.append(result)
-        dataset, folder = (
-            result.summary["dataset"],
-            self.path / self._run_name(len(self.results) - 1),
-        )
-        tensors = {
-            name: value.clone().contiguous() for name, value in result.model.state_dict().items()
-        }
-        scaling = {
-            name: torch.from_numpy(value) for name, value in result.scaling._asdict().items()
-        }
-        for name, content in (("model", tensors), ("scaling", scaling)):
-            with replacing(folder / f"{name}.safetensors") as scratch:
-                scratch.write_bytes(save(content, {"dataset": dataset}))
-        _write_csv(folder / "history.csv", [result.history])
-        _write_csv(self.path / "users.csv", (run.users for run in self.results))
-        runs = [run.summary | {"folder": self._run_name(i)} for i, run in enumerate(self.results)]
-        summary = {"format": FORMAT, "dataset": dataset, **provenance, "runs": runs}
-        with replacing(self.path / "summary.json") as scratch:
-            scratch.write_text(json.dumps(summary, indent=2) + "\n")
-        with replacing(self.path / "histogram.png") as scratch:
-            draw_histogram(self.results, scratch)
+    def adopt(self, shared: Config, runs: list[Config]) -> list[RunFiles]:
+        """Record what is to be run, if it agrees with what the folder holds."""
+        config: Config = {"format": FORMAT, "shared": shared, "runs": runs}
+        if (self.path / CONFIG).exists():
+            saved = read_json(self.path / CONFIG)
+            require_format(self.path, saved.get("format"))
+            try:
+                config = merged(saved, config)
+            except InputError as error:
+                raise InputError(f"cannot resume {self.path}: {error}") from None
+        new = [run for run in config["runs"] if "folder" not in run]
+        for number, run in enumerate(new, len(runs) - len(new) + 1):
+            strategy = re.sub(r"[^A-Za-z0-9.]+", "-", run["strategy"])[-60:].strip("-")
+            run["folder"] = f"{RUNS}/{number:02}-{strategy}-seed{run['seed']}"
+        for run in config["runs"]:
+            if not re.fullmatch(rf"{RUNS}/\d[\w.-]+", run["folder"]):
+                raise InputError(f"{self.path / CONFIG} names a folder outside it: {run['folder']}")
+        self._config = config
+        return [RunFiles(self.path, run["folder"], run["shards"]) for run in config["runs"]]
 
-    def _run_name(self, index: int) -> str:
-        summary = self.results[index].summary
-        strategy = re.sub(r"[^A-Za-z0-9.]+", "-", summary["strategy"])[-60:].strip("-")
-        return f"{RUNS}/{index + 1:02}-{strategy}-seed{summary['seed']}"
+    def commit(self) -> None:
+        write_json(self.path / CONFIG, self._config)
 
+    def summarize(
+        self, results: dict[str, Result], failures: list[Failure], provenance: dict[str, Any]
+    ) -> None:
+        """Write the files that cover all finished runs, which are given by their folders."""
+        if results:
+            write_csv(self.path / "users.csv", (result.users for result in results.values()))
+        summary = {"format": FORMAT} | self._config["shared"] | provenance
+        summary["runs"] = [result.summary | {"folder": name} for name, result in results.items()]
+        summary["failed"] = [failure._asdict() for failure in failures]
+        write_json(self.path / "summary.json", summary)
 
-def _write_csv(path: Path, tables: Iterable[Columns]) -> None:
-    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        for index, columns in enumerate(tables):
-            if not index:
-                writer.writerow(columns)
-            cells = (map(_as_text, column.tolist()) for column in columns.values())
-            writer.writerows(zip(*cells, strict=True))
-
-
-def _as_text(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+    def _require_free(self) -> None:
+        resumable = (self.path / CONFIG).exists()
+        if any((self.path / name).exists() for name in _OURS) and not (self._resume and resumable):
+            way_on = ", or resume it" * resumable
+            raise InputError(f"{self.path} already holds a run; choose another folder{way_on}")

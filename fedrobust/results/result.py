@@ -1,51 +1,66 @@
 """One finished run."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
 from fedrobust.data.scaling import Scaling
-from fedrobust.data.split import TEST
-
-Columns = dict[str, NDArray[Any]]
+from fedrobust.models.state import ModelState, with_state
+from fedrobust.prediction import Interface, Predictor
+from fedrobust.results.checkpoint import Arrays, as_facts, section
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(Predictor):
     """A trained model and how well it serves each user.
 
     Attributes:
-        model: The trained module, on the CPU and in evaluation mode.
-        scaling: Turns raw examples into the model's inputs.
         summary: Statistics over test users and the configuration, as in `summary.json`.
         users: Columns by name, as in `users.csv`.
         history: Columns by name, one row a round.
+        weights: Columns by name: each training user's rounds and total weight.
     """
 
-    model: nn.Module
-    scaling: Scaling
     summary: dict[str, Any]
-    users: Columns
-    history: Columns
+    users: Arrays
+    history: Arrays
+    weights: Arrays
 
-    @property
-    def test_errors(self) -> NDArray[np.float64]:
-        return self.users["error"][self.users["split"] == TEST]
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Arrays, module: nn.Module, interface: Interface) -> Self:
+        summary, users = as_facts(checkpoint["summary"]), section(checkpoint, "users")
+        scaling = Scaling(**section(checkpoint, "scaling"))
 
-    def __repr__(self) -> str:
-        return (
-            "<Result of {strategy}: mean error {mean_error:.2%}, p90 {p90_error:.2%}>".format_map(
-                self.summary
-            )
+        def repeated(rows: int, *keys: str) -> dict[str, NDArray[Any]]:
+            return {key: np.broadcast_to(summary[key], rows) for key in keys}
+
+        return cls(
+            with_state(module, ModelState(**section(checkpoint, "final"))),
+            scaling,
+            interface.fitted(scaling),
+            summary,
+            repeated(len(users["user"]), "strategy", "seed") | users,
+            repeated(summary["rounds"], "dataset") | section(checkpoint, "history"),
+            section(checkpoint, "weights"),
         )
 
+    def __repr__(self) -> str:
+        style = ".2%" if self.interface.classes else ".4g"
+        mean, p90 = (format(self.summary[key], style) for key in ("mean_error", "p90_error"))
+        return f"<Result of {self.summary['strategy']}: mean error {mean}, p90 {p90}>"
 
-def by_strategy(results: Iterable[Result]) -> dict[str, list[Result]]:
-    grouped: dict[str, list[Result]] = {}
-    for result in results:
-        grouped.setdefault(result.summary["strategy"], []).append(result)
-    return grouped
+
+class Failure(NamedTuple):
+    strategy: str
+    seed: int
+    error: str
+
+
+class Outcome(NamedTuple):
+    """A sweep's finished runs in the order of its plan, and those that diverged or raised."""
+
+    results: list[Result]
+    failures: list[Failure]

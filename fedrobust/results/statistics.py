@@ -1,16 +1,50 @@
 """Summaries of per-user errors. Every user counts once, whatever their size."""
 
 import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+HEADINGS = {
+    "mean_error": "mean",
+    "p10_error": "p10",
+    "p90_error": "p90",
+    "worst_decile_error": "worst 10%",
+}
+
+
+class Unit(NamedTuple):
+    """How errors are shown: rates as percentages, and amounts as they are."""
+
+    name: str
+    scale: float
+    style: str
+
+    @classmethod
+    def of(cls, run: Mapping[str, Any]) -> "Unit":
+        if run.get("task") != "regression":
+            return cls("error in %", 100, ".2f")
+        decimals = 3 - math.floor(math.log10(run["mean_error"] or 1))
+        return cls("mean absolute error", 1, f".{min(max(decimals, 0), 12)}f")
+
+    def __call__(self, error: float, sign: str = "") -> str:
+        return format(self.scale * error, sign + self.style)
+
+    def spread(self, errors: ArrayLike) -> str:
+        """Give the mean, and the standard deviation if there are several."""
+        values = np.asarray(errors)
+        return self(values.mean()) + (f"±{self(values.std(ddof=1))}" if len(values) > 1 else "")
 
 
 def error_statistics(errors: NDArray[np.float64]) -> dict[str, float]:
-    worst_tenth = np.sort(errors)[-math.ceil(len(errors) / 10) :]
-    return {
-        "mean_error": float(errors.mean()),
-        "p10_error": float(np.percentile(errors, 10)),
-        "p90_error": float(np.percentile(errors, 90)),
-        "worst_decile_error": float(worst_tenth.mean()),
-    }
+    return {name: float(value) for name, value in statistics_of_rows(errors).items()}
+
+
+@np.errstate(invalid="ignore")
+def statistics_of_rows(errors: NDArray[np.float64]) -> dict[str, Any]:
+    ranked = np.sort(errors)
+    p10, p90 = np.percentile(ranked, [10, 90], axis=-1)
+    worst_tenth = ranked[..., -math.ceil(errors.shape[-1] / 10) :]
+    return dict(zip(HEADINGS, (errors.mean(-1), p10, p90, worst_tenth.mean(-1)), strict=True))

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from fedrobust.settings import DEVICES
 FEWEST_EXAMPLES_FOR_RAY = 200_000
 FEWEST_EXAMPLES_A_ROUND_FOR_RAY = 2_500
 SMALLEST_ROUND_FOR_RAY = 200_000_000  # examples times parameters
+FEWEST_EXAMPLES_FOR_WHOLE_RUNS = 1_000_000
 USERS_PER_WORKER = 3
 MOST_DEFAULT_WORKERS = 32
 MOST_WORKERS_PER_CORE = 4
@@ -25,13 +26,24 @@ CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 @dataclass(frozen=True)
 class Placement:
-    """`workers` is the number of Ray actors, or 0 for this process."""
+    """`workers` is the number of Ray actors, or 0 for this process.
+
+    They either share each round, or with `whole_runs` each carry out runs of their own.
+    """
 
     device: str
     workers: int
+    whole_runs: bool = False
+    where: str = ""
+
+    @property
+    def shards(self) -> int:
+        """The number of parts into which a new run cuts each cohort."""
+        return 1 if self.whole_runs else max(1, self.workers)
 
     def __str__(self) -> str:
-        actors = f"{self.workers} Ray worker{'s' * (self.workers > 1)}"
+        actors = f"{self.workers} Ray worker{'s' * (self.workers > 1)}{self.where}"
+        actors += ", a run each" * self.whole_runs
         return f"{self.device}, {actors if self.workers else 'in-process'}"
 
 
@@ -42,6 +54,23 @@ class Job(NamedTuple):
     examples_per_round: float
     examples_in_all: float
     parameters: int
+    runs: int = 1
+
+
+class Resources(NamedTuple):
+    """`machines` counts the nodes of the current Ray session, and is 0 without one."""
+
+    cores: int
+    gpus: int
+    machines: int
+
+
+def resources() -> Resources:
+    if not ((ray := sys.modules.get("ray")) and ray.is_initialized()):
+        return Resources(usable_cores(), torch.cuda.device_count(), 0)
+    totals = ray.cluster_resources()
+    machines = sum(node["Alive"] for node in ray.nodes())
+    return Resources(int(totals.get("CPU", 0)), int(totals.get("GPU", 0)), machines)
 
 
 def usable_cores() -> int:
@@ -64,25 +93,50 @@ def resolve_device(device: str) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def place(device: str, workers: int | None, job: Job) -> Placement:
-    """Fill in what was left open: Ray for a large job on several cores, else this process."""
-    device, cores = resolve_device(device), usable_cores()
+def place(device: str, workers: int | None, job: Job, on_cluster: bool = False) -> Placement:
+    """Fill in what was left open: Ray for a large job or on a cluster, else this process."""
+    cores, gpus, machines = resources()
+    on_gpu = gpus and device != "cpu"
+    # With fewer users each, workers would mostly wait for the largest.
+    per_round = min(cores, max(2, job.users_per_round // USERS_PER_WORKER), MOST_DEFAULT_WORKERS)
     if workers is None:
-        if (ray := sys.modules.get("ray")) and ray.is_initialized():
-            cores = min(cores, int(ray.cluster_resources().get("CPU", 0)))
-        small = (
-            job.examples_in_all < FEWEST_EXAMPLES_FOR_RAY
-            or job.examples_per_round < FEWEST_EXAMPLES_A_ROUND_FOR_RAY
-            or job.examples_per_round * job.parameters < SMALLEST_ROUND_FOR_RAY
-        )
-        # On one GPU, Ray would add milliseconds a round and no parallelism.
-        if device == "cuda" or small or min(cores, job.users_per_round) < 2:
-            return Placement(device, 0)
-        workers = min(cores, max(2, job.users_per_round // USERS_PER_WORKER), MOST_DEFAULT_WORKERS)
+        if on_gpu:
+            # On one GPU, Ray would add milliseconds a round and no parallelism.
+            workers = min(gpus, job.runs)
+            worthwhile = workers > 1 or (machines > 1 and not torch.cuda.is_available())
+        elif job.runs >= per_round:
+            workers = min(cores, job.runs)
+            worthwhile = workers > 1 and job.examples_in_all >= FEWEST_EXAMPLES_FOR_WHOLE_RUNS
+        else:
+            workers = min(per_round, job.users_per_round)
+            worthwhile = (
+                workers > 1
+                and job.examples_in_all >= FEWEST_EXAMPLES_FOR_RAY
+                and job.examples_per_round >= FEWEST_EXAMPLES_A_ROUND_FOR_RAY
+                and job.examples_per_round * job.parameters >= SMALLEST_ROUND_FOR_RAY
+            )
+        workers = max(1, workers) if worthwhile or on_cluster else 0
+    elif on_cluster and workers == 0:
+        raise InputError("0 workers means in-process, which leaves the Ray cluster unused")
+    placement = place_actors(device, workers)
+    return replace(placement, whole_runs=job.runs > 1 and 0 < placement.workers <= job.runs)
+
+
+def place_actors(device: str, workers: int) -> Placement:
+    """Check a number of workers against the machine, or the Ray session if there is one."""
     require_count("workers", workers, least=0)
-    if workers > MOST_WORKERS_PER_CORE * cores:
-        raise InputError(
-            f"{workers} workers are too many for {cores} cores; "
-            f"the limit is {MOST_WORKERS_PER_CORE} a core"
-        )
-    return Placement(device, int(workers))
+    cores, gpus, machines = resources()
+    if not (workers and machines):
+        if workers > MOST_WORKERS_PER_CORE * cores:
+            raise InputError(
+                f"{workers} workers are too many for {cores} cores; "
+                f"the limit is {MOST_WORKERS_PER_CORE} a core"
+            )
+        return Placement(resolve_device(device), int(workers))
+    require_choice("device", device, DEVICES)
+    where = f" on {machines} node{'s' * (machines > 1)} with {cores} CPUs and {gpus} GPUs"
+    device = "cuda" if gpus and device == "auto" else device.replace("auto", "cpu")
+    placement = Placement(device, int(workers), where=where)
+    if workers > cores or (device == "cuda" and not gpus):
+        raise InputError(f"cannot place {placement}")
+    return placement

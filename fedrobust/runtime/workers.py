@@ -1,21 +1,27 @@
-"""Long-lived workers that each turn requests into answers, one at a time."""
+"""Long-lived workers that each turn requests into answers, one at a time. Any can take any."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+from fedrobust.errors import FedrobustError
 from fedrobust.runtime.placement import Placement
 
 Handler = Callable[[Any], Any]
-# Called in each worker with its rank and the shared data.
-HandlerFactory = Callable[[int, Any], Handler]
+# Called in each worker with the shared data.
+HandlerFactory = Callable[[Any], Handler]
+
+
+class WorkersKilledError(FedrobustError):
+    """The answer to a request that no worker survives."""
 
 
 class Workers(Protocol):
     def __len__(self) -> int: ...
 
-    def submit(self, rank: int, request: Any) -> Callable[[], Any]:
-        """Start a request, and return a function that waits for its answer."""
+    def work_through(self, queue: deque[Any]) -> Iterator[tuple[Any, Any]]:
+        """Yield each request with its answer, as they finish. The queue may grow meanwhile."""
 
 
 class InProcessWorker:
@@ -25,9 +31,19 @@ class InProcessWorker:
     def __len__(self) -> int:
         return 1
 
-    def submit(self, rank: int, request: Any) -> Callable[[], Any]:
-        answer = self._handler(request)
-        return lambda: answer
+    def work_through(self, queue: deque[Any]) -> Iterator[tuple[Any, Any]]:
+        while queue:
+            request = queue.popleft()
+            yield request, self._handler(request)
+
+
+def answer_all(workers: Workers, requests: Sequence[Any]) -> list[Any]:
+    """Return the answers in the order of the requests."""
+    answers = {id(request): answer for request, answer in workers.work_through(deque(requests))}
+    for answer in answers.values():
+        if isinstance(answer, WorkersKilledError):
+            raise answer
+    return [answers[id(request)] for request in requests]
 
 
 @contextmanager
@@ -38,4 +54,4 @@ def start_workers(placement: Placement, factory: HandlerFactory, shared: Any) ->
         with ray_workers(placement, factory, shared) as workers:
             yield workers
     else:
-        yield InProcessWorker(factory(0, shared))
+        yield InProcessWorker(factory(shared))

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from fedrobust.data.federation import concatenated_ranges
 from fedrobust.models.state import ModelState
+from fedrobust.training.local_step import LocalStep
 from fedrobust.training.path import CohortUpdate, TrainingPath
 from fedrobust.training.schedule import Schedule
 from fedrobust.training.threads import map_in_order
 
 # Takes rows and example rates, both (users, batch), and moves that many leading parameter rows.
 Step = Callable[[torch.Tensor, torch.Tensor], None]
-_Group = tuple[slice, list[tuple[torch.Tensor, torch.Tensor]]]
+_Moments = list[tuple[torch.Tensor, torch.Tensor]]
 
 GPU_BYTES_PER_GROUP = 1 << 30
 LARGEST_GROUP = 1024
@@ -50,13 +51,14 @@ class BatchedPath(TrainingPath):
 
     @abstractmethod
     def unpack(self, row: torch.Tensor) -> torch.Tensor:
-        """Undo `pack`."""
+        """Undo `pack`, along the last axis."""
 
-    def begin_group(self, parameters: torch.Tensor, start: torch.Tensor) -> None:
-        parameters[:] = start
+    def overwrite(self, parameters: torch.Tensor, values: torch.Tensor) -> None:
+        """Set the leading rows of a workspace."""
+        parameters[:] = values
 
     def train(
-        self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64]
+        self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64] | None
     ) -> CohortUpdate:
         capacity = len(self.workspaces[0].parameters)
         order = np.argsort(-schedule.steps, kind="stable")
@@ -71,22 +73,26 @@ class BatchedPath(TrainingPath):
         rates = self._on_device(schedule.example_rates()[batches]).split(active)
         moments = zip(rows, rates, strict=True)
         start = self.pack(self._on_device(state.parameters))
-        shares = self._on_device(weights[order].astype(np.float32))
         failed = np.zeros(len(order), bool)
+        each = np.empty((len(order) if weights is None else 0, len(state.parameters)), np.float32)
+        shares = None if weights is None else self._on_device(weights[order].astype(np.float32))
 
-        def train_group(space: Workspace, group: _Group) -> torch.Tensor:
+        def train_group(space: Workspace, group: tuple[slice, _Moments]) -> torch.Tensor | int:
             members, its_moments = group
             parameters = space.parameters[: len(order[members])]
-            self.begin_group(parameters, start)
-            for moment_rows, moment_rates in its_moments:
-                space.step(moment_rows, moment_rates)
+            self.overwrite(parameters, start)
+            self._take_steps(space, its_moments, start, schedule.step)
             changes = parameters.sub_(start)
-            change = shares[members] @ changes
+            change = changes if shares is None else shares[members] @ changes
             if not math.isfinite(change.sum()):
-                finite = changes.isfinite().all(dim=1)
-                failed[order[members]] = ~finite.cpu().numpy()
-                change = shares[members][finite] @ changes[finite]
-            return change
+                broken = ~changes.isfinite().all(dim=1)
+                failed[order[members]] = broken.cpu().numpy()
+                changes[broken] = 0
+                change = changes if shares is None else shares[members] @ changes
+            if shares is not None:
+                return change
+            each[order[members]] = self.unpack(changes).cpu().numpy()
+            return 0
 
         groups = (
             (slice(first, first + capacity), list(islice(moments, steps[first])))
@@ -95,8 +101,27 @@ class BatchedPath(TrainingPath):
         total = torch.zeros_like(start)
         for change in map_in_order(train_group, self.workspaces, groups):
             total += change
-        summed = self.unpack(total).cpu().numpy()
-        return CohortUpdate(ModelState(summed, np.zeros_like(state.buffers)), failed)
+        moved = each if weights is None else self.unpack(total).cpu().numpy()
+        still = np.zeros((*moved.shape[:-1], len(state.buffers)))
+        return CohortUpdate(ModelState(moved, still), failed)
+
+    def _take_steps(
+        self, space: Workspace, moments: _Moments, start: torch.Tensor, step: LocalStep
+    ) -> None:
+        if step.is_plain:
+            for rows, rates in moments:
+                space.step(rows, rates)
+            return
+        # The paths take plain steps in place, so the gradient is read off from the move.
+        group = space.parameters[: len(moments[0][0])]
+        saved, velocities = torch.empty_like(group), torch.zeros_like(group)
+        for rows, rates in moments:
+            users = len(rows)
+            parameters, before = group[:users], saved[:users].copy_(group[:users])
+            space.step(rows, rates)
+            descent = torch.sub(before, parameters, out=parameters)
+            step.finish([before], [descent], [start], [velocities[:users]])
+            self.overwrite(parameters, before)
 
     def _on_device(self, array: NDArray[np.generic]) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)

@@ -10,6 +10,7 @@ import torch
 
 from fedrobust.errors import first_line
 from fedrobust.models.state import read_state, trainable, unflatten
+from fedrobust.training.local_step import LocalStep
 from fedrobust.training.loop import LoopPath
 from fedrobust.training.path import TrainingPath, UnsupportedError, Workload
 from fedrobust.training.schedule import shuffled_epochs
@@ -55,7 +56,8 @@ def check_against_loop(path: TrainingPath, workload: Workload) -> None:
     sizes = np.minimum([batch_size, batch_size + batch_size // 2, 1], examples)
     starts = np.array([0, examples - sizes[1], examples // 2])
     keys = np.arange(3, dtype=np.uint64)
-    schedule = shuffled_epochs(starts, sizes, keys, epochs=1, batch_size=batch_size, lr=1e-3)
+    step = LocalStep(lr=1e-3)
+    schedule = shuffled_epochs(starts, sizes, keys, epochs=1, batch_size=batch_size, step=step)
     weights = np.array([0.4, 0.5, 0.1])
     state = read_state(workload.module)
     reference = LoopPath(replace(workload, precision="float32"))

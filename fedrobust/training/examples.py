@@ -2,31 +2,56 @@
 
 import warnings
 
+import numpy as np
 import torch
 
 from fedrobust.data.federation import Federation
 from fedrobust.data.scaling import Scaling
 
+MOST_CLASSES_PROBED = 256
+
 
 class Examples:
-    """Keeps features as stored, and scales them batch by batch."""
+    """Keeps features as stored, and scales them batch by batch. Tokens are not scaled."""
 
-    def __init__(self, federation: Federation, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, federation: Federation, device: torch.device, tokens: bool = False) -> None:
+        self.device, self.are_tokens = device, tokens
         self.shape = federation.example_shape
+        self.has_gaps = federation.schema is not None
+        self.are_amounts = federation.task == "regression"
         with warnings.catch_warnings():
-            # Ray shares the arrays read-only among workers, and nothing here writes to them.
+            # Workers share the arrays read-only, and nothing here writes to them.
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             self.features = torch.from_numpy(federation.features).to(device)
             self.labels = torch.from_numpy(federation.labels).to(device)
         self.factor = torch.ones(self.shape, device=device)
         self.offset = torch.zeros(self.shape, device=device)
+        self.unit, self.origin = self._target = torch.tensor([1.0, 0.0], device=device)
 
     def rescale(self, scaling: Scaling) -> None:
         # In place, because CUDA graphs hold these addresses.
-        self.factor.copy_(torch.from_numpy(scaling.factor))
-        self.offset.copy_(torch.from_numpy(scaling.offset))
+        for ours, given in zip((self.factor, self.offset, self._target), scaling, strict=True):
+            ours.copy_(torch.from_numpy(given))
 
     def inputs(self, rows: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         raw = self.features.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        return torch.addcmul(self.offset, raw, self.factor, out=out)
+        if self.are_tokens:
+            return raw.long()
+        scaled = torch.addcmul(self.offset, raw, self.factor, out=out)
+        return scaled.nan_to_num_(0) if self.has_gaps else scaled
+
+    def targets(self, rows: torch.Tensor) -> torch.Tensor:
+        labels = self.labels[rows]
+        return (labels - self.origin) / self.unit if self.are_amounts else labels
+
+    def sample(self, count: int) -> torch.Tensor:
+        """Return rows from all over the data."""
+        rows = np.linspace(0, len(self.labels) - 1, count).astype(np.int64)
+        return torch.from_numpy(rows).to(self.device)
+
+    def one_of_each_class(self) -> torch.Tensor:
+        classes = self.labels[:0] if self.are_amounts else self.labels.bincount().nonzero()
+        rows = [
+            int((self.labels == label).byte().argmax()) for label in classes[:MOST_CLASSES_PROBED]
+        ]
+        return torch.tensor(rows, dtype=torch.int64, device=self.device)

@@ -7,7 +7,7 @@ import torch
 from fedrobust.models.state import trainable, unflatten
 from fedrobust.training.batched import BatchedPath
 from fedrobust.training.blocks import Block
-from fedrobust.training.path import Workload
+from fedrobust.training.path import UnsupportedError, Workload
 from fedrobust.training.tracing import trace_layers
 
 # Sixteen float32 numbers fill a cache line or an AVX-512 register, and span a tensor-core tile.
@@ -35,8 +35,12 @@ class FusedPath(BatchedPath):
 
     def __init__(self, workload: Workload, conv_multiple: int) -> None:
         super().__init__(workload)
+        if self.examples.are_tokens:
+            raise UnsupportedError("the inputs are tokens")
         layers = trace_layers(self.module, self.examples.offset)
         self.classes = layers[-1].block.outputs
+        if self.classes == 1 or not self.loss.is_cross_entropy:
+            raise UnsupportedError("the loss is not plain cross-entropy")
 
         # Lay out the parameters' positions instead of their values; `count` marks padding.
         named = trainable(self.module)
@@ -74,7 +78,7 @@ class FusedPath(BatchedPath):
         return torch.nn.functional.pad(flat, (0, 1)).index_select(0, self._sources)
 
     def unpack(self, row: torch.Tensor) -> torch.Tensor:
-        return row.index_select(0, self._destinations)
+        return row.index_select(-1, self._destinations)
 
 
 def _filled(positions: torch.Tensor, length: int, filler: int) -> torch.Tensor:

@@ -1,12 +1,16 @@
 """The reference path: plain PyTorch, one user after another. It trains any model."""
 
+import copy
+from contextlib import suppress
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn import functional
+from torch import nn
 
 from fedrobust.models.state import ModelState, read_state, trainable, write_state
-from fedrobust.training.path import BatchNorm, CohortUpdate, TrainingPath, Workload
+from fedrobust.training.local_step import LocalStep
+from fedrobust.training.path import BatchNorm, CohortUpdate, TrainingPath, Workload, own_generator
 from fedrobust.training.schedule import Schedule
 
 
@@ -18,44 +22,72 @@ class LoopPath(TrainingPath):
         for part in self.module.modules():
             if isinstance(part, BatchNorm):
                 part.register_forward_pre_hook(_use_running_statistics_for_one_value)
+        if self.device.type == "cpu" and any(
+            isinstance(it, nn.Conv2d) for it in self.module.modules()
+        ):
+            self._try_channels_last()
+
+    def _try_channels_last(self) -> None:
+        """Convolutions and pooling are faster so, but a model that calls `view` may refuse it."""
+        inputs = self.examples.inputs(self.examples.sample(2))
+        with suppress(Exception), own_generator(self.device):
+            module = copy.deepcopy(self.module).to(memory_format=torch.channels_last)
+            module.train()(inputs).sum().backward()
+            module.eval()(inputs)
+            module.zero_grad()
+            self.module = module
 
     def train(
-        self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64]
+        self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64] | None
     ) -> CohortUpdate:
-        parameters, buffers = np.zeros_like(state.parameters), np.zeros_like(state.buffers)
-        failed = np.zeros(len(weights), bool)
-        rows = torch.from_numpy(schedule.rows).to(self.device)
-        gpus = [self.device.index] if self.device.type == "cuda" else []
-        generator = torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator
+        users = len(schedule.steps)
+        leading = (users,) if weights is None else ()
+        total = ModelState._make(np.zeros((*leading, len(part)), part.dtype) for part in state)
+        failed = np.zeros(users, bool)
+        rows = torch.from_numpy(schedule.rows).to(self.device).split(schedule.steps.tolist())
+        counts = np.split(schedule.counts, schedule.first_batches[1:])
         self.module.train()
-        with torch.random.fork_rng(gpus):
-            for user, first in enumerate(schedule.first_batches):
+        with own_generator(self.device) as generator:
+            for user in range(users):
                 write_state(self.module, state)
                 generator.manual_seed(int(schedule.keys[user]))
-                for batch in range(first, first + schedule.steps[user]):
-                    self._step(rows[batch, : schedule.counts[batch]], schedule.lr)
-                trained = read_state(self.module)
-                with np.errstate(invalid="ignore", over="ignore"):
-                    moved = trained.parameters - state.parameters
-                    # A constant buffer may be infinite, as an attention mask is.
-                    same = trained.buffers == state.buffers
-                    drift = np.where(same, 0, trained.buffers - state.buffers)
-                failed[user] = not (np.isfinite(moved).all() and np.isfinite(drift).all())
-                if not failed[user]:
-                    parameters += float(weights[user]) * moved
-                    buffers += weights[user] * drift
-        return CohortUpdate(ModelState(parameters, buffers), failed)
+                self._take_steps(rows[user], counts[user].tolist(), schedule.step)
+                change = _change(state, read_state(self.module))
+                failed[user] = not all(np.isfinite(part).all() for part in change)
+                if failed[user]:
+                    continue
+                for into, part in zip(total, change, strict=True):
+                    if weights is None:
+                        into[user] = part
+                    else:
+                        into += float(weights[user]) * part
+        return CohortUpdate(total, failed)
 
-    def _step(self, rows: torch.Tensor, lr: float) -> None:
+    def _take_steps(self, batches: torch.Tensor, counts: list[int], step: LocalStep) -> None:
         parameters: list[torch.Tensor] = list(trainable(self.module).values())
-        with self.autocast():
-            logits = self.module(self.examples.inputs(rows))
-            loss = functional.cross_entropy(logits, self.examples.labels[rows])
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        with torch.no_grad():
-            torch._foreach_add_(parameters, gradients, alpha=-lr)
-        if len(rows) == 1:
-            self.module.train()  # undoes the hook below
+        if not step.is_plain:
+            as_rows = [parameter.detach()[None] for parameter in parameters]
+            starts, velocities = [row.clone() for row in as_rows], [0 * row for row in as_rows]
+        for batch, count in zip(batches, counts, strict=True):
+            with self.autocast():
+                outputs = self.module(self.examples.inputs(batch[:count]))
+            loss = self.loss.of_batch(outputs.float(), self.examples.targets(batch[:count]))
+            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            with torch.no_grad():
+                if step.is_plain:
+                    torch._foreach_add_(parameters, gradients, alpha=-step.lr)
+                else:
+                    descents = [part[None] for part in torch._foreach_mul(gradients, step.lr)]
+                    step.finish(as_rows, descents, starts, velocities)
+            if count == 1:
+                self.module.train()  # undoes the hook below
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _change(before: ModelState, after: ModelState) -> ModelState:
+    # A constant buffer may be infinite, as an attention mask is.
+    drift = np.where(after.buffers == before.buffers, 0, after.buffers - before.buffers)
+    return ModelState(after.parameters - before.parameters, drift)
 
 
 def _use_running_statistics_for_one_value(part: BatchNorm, inputs: tuple[torch.Tensor]) -> None:

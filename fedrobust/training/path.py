@@ -3,8 +3,8 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import nn
 
 from fedrobust.models.state import ModelState, write_state
 from fedrobust.training.examples import Examples
+from fedrobust.training.loss import Loss
 from fedrobust.training.schedule import Schedule
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -32,10 +33,14 @@ class Workload:
     batch_size: int
     largest_cohort: int
     precision: str
+    loss: Loss = field(default_factory=Loss)
 
 
 class CohortUpdate(NamedTuple):
-    """The weighted sum of users' changes to the model, without those that are not finite."""
+    """The weighted sum of users' changes to the model, or else one row of changes per user.
+
+    Users whose change is not finite are marked as failed, and count as zeros.
+    """
 
     change: ModelState
     failed: NDArray[np.bool_]
@@ -46,15 +51,17 @@ class TrainingPath(ABC):
 
     def __init__(self, workload: Workload) -> None:
         self.examples, self.device = workload.examples, workload.examples.device
+        self.batch_size = workload.batch_size
+        self.loss = workload.loss.to(self.device)
         # A copy, so that a path that fails halfway leaves the model whole for the next.
         self.module = copy.deepcopy(workload.module).to(self.device)
         self.precision = "bf16" if workload.precision == "bf16" else "float32"
 
     @abstractmethod
     def train(
-        self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64]
+        self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64] | None
     ) -> CohortUpdate:
-        """Run each user's steps from `state`, and add up the weighted changes."""
+        """Run each user's steps from `state`, and add up the changes if there are weights."""
 
     def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         """Yield the model's outputs for consecutive runs of rows, each valid until the next."""
@@ -68,3 +75,11 @@ class TrainingPath(ABC):
     def autocast(self) -> AbstractContextManager[object]:
         enabled = self.precision == "bf16"
         return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
+
+
+@contextmanager
+def own_generator(device: torch.device) -> Iterator[torch.Generator]:
+    """Lend the generator that dropout draws from, and put its state back afterwards."""
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        yield torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator

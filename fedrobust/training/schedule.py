@@ -1,12 +1,13 @@
 """Which examples each user sees at each step. Every training path reads this one schedule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedrobust.data.federation import Indices, concatenated_ranges
-from fedrobust.randomness import Keys, fold_in
+from fedrobust.randomness import Keys, fold_in, shuffled_ranges
+from fedrobust.training.local_step import LocalStep
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,14 @@ class Schedule:
         counts: The real examples in each batch.
         steps: The batches of each user.
         keys: Each user's key for this round, for the model's own randomness.
-        lr: The rate of plain SGD on each batch's mean loss.
+        step: What each batch's gradient does to the parameters.
     """
 
     rows: Indices
     counts: Indices
     steps: Indices
     keys: Keys
-    lr: float
+    step: LocalStep
 
     @property
     def first_batches(self) -> Indices:
@@ -35,29 +36,27 @@ class Schedule:
     def example_rates(self) -> NDArray[np.float32]:
         """Return the factor of each example's gradient in its step: 0 for padding."""
         counts = self.counts[:, None]
-        return np.where(np.arange(self.rows.shape[1]) < counts, self.lr / counts, 0).astype(
-            np.float32
-        )
+        real = np.arange(self.rows.shape[1]) < counts
+        return np.where(real, self.step.lr / counts, 0).astype(np.float32)
+
+    def cut_short(self, steps: Indices) -> "Schedule":
+        """Keep only each user's first steps."""
+        kept = concatenated_ranges(self.first_batches, steps)
+        return replace(self, rows=self.rows[kept], counts=self.counts[kept], steps=steps)
 
 
 def shuffled_epochs(
-    starts: Indices, sizes: Indices, keys: Keys, *, epochs: int, batch_size: int, lr: float
+    starts: Indices, sizes: Indices, keys: Keys, *, epochs: int, batch_size: int, step: LocalStep
 ) -> Schedule:
     """Shuffle each user's rows afresh for every epoch, keeping the short last batch."""
     epoch_keys = fold_in(keys[:, None], np.arange(epochs)).ravel()
     epoch_starts, epoch_sizes = np.repeat(starts, epochs), np.repeat(sizes, epochs)
-    zeros = np.zeros_like(epoch_sizes)
-
-    # One sort shuffles every epoch of every user: the epoch in the high bits, chance below.
-    within = concatenated_ranges(zeros, epoch_sizes)
-    chance = fold_in(np.repeat(epoch_keys, epoch_sizes), within) >> np.uint64(24)
-    epoch = np.repeat(np.arange(len(epoch_sizes), dtype=np.uint64), epoch_sizes)
-    order = np.argsort(epoch << np.uint64(40) | chance)
-    shuffled = within[order] + np.repeat(epoch_starts, epoch_sizes)
+    shuffled = shuffled_ranges(epoch_sizes, epoch_keys) + np.repeat(epoch_starts, epoch_sizes)
 
     batches = -(-epoch_sizes // batch_size)
-    remaining = np.repeat(epoch_sizes, batches) - concatenated_ranges(zeros, batches) * batch_size
+    done = concatenated_ranges(np.zeros_like(batches), batches) * batch_size
+    remaining = np.repeat(epoch_sizes, batches) - done
     counts = np.minimum(remaining, batch_size)
     columns = np.arange(batch_size)
     picks = (np.cumsum(counts) - counts)[:, None] + columns * (columns < counts[:, None])
-    return Schedule(shuffled[picks], counts, batches[::epochs] * epochs, keys, lr)
+    return Schedule(shuffled[picks], counts, batches[::epochs] * epochs, keys, step)

@@ -2,115 +2,196 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
-from torch.nn import functional
 
 from fedrobust.data.federation import Federation, Indices
-from fedrobust.data.scaling import Scaling
+from fedrobust.data.scaling import Scaling, Totals, take_totals
+from fedrobust.data.split import Portion
 from fedrobust.models.state import ModelState
-from fedrobust.randomness import round_keys, user_keys
+from fedrobust.randomness import Purpose, round_keys, uniform, user_keys
+from fedrobust.training.augmentation import Augmenter
 from fedrobust.training.choice import choose_path
 from fedrobust.training.examples import Examples
+from fedrobust.training.local_step import LocalStep
+from fedrobust.training.loss import Loss, predictions
 from fedrobust.training.path import CohortUpdate, TrainingPath, Workload
-from fedrobust.training.schedule import shuffled_epochs
+from fedrobust.training.schedule import Schedule, shuffled_epochs
+
+ROWS_PER_PIECE = 1 << 19
+MOST_PLANS_KEPT = 4
 
 
 @dataclass(frozen=True)
 class TrainerSetup:
-    """What a node must know before its first message. The module's values are not used."""
+    """What a node must know before its first message. Only the module's frozen values are used."""
 
     module: nn.Module
+    device: str = "cpu"
+    precision: str = "auto"
+    loss: Loss = field(default_factory=Loss)
+    tokens: bool = False
+
+
+class Plan(NamedTuple):
+    """What stays the same throughout a run, and decides the shapes that a path is built for."""
+
     batch_size: int
     largest_cohort: int
-    device: str
-    precision: str
+    epochs: int = 1
+    augment: float = 0.0
 
 
 class LocalWork(NamedTuple):
-    """What the server asks of every user in one round."""
+    """What the server asks of every user in one round. No `max_steps` means no cap."""
 
     seed: int
     round: int
-    epochs: int
-    lr: float
+    max_steps: int = 0
+    stragglers: float = 0.0
 
 
 class Scores(NamedTuple):
-    """Each user's mean loss and error rate."""
+    """Each user's mean loss, and their error rate or mean absolute error."""
 
     losses: NDArray[np.float64]
     errors: NDArray[np.float64]
+
+
+class _Prepared(NamedTuple):
+    plan: Plan
+    description: str
+    scoring: TrainingPath
+    training: TrainingPath
+    augmenter: Augmenter | None
 
 
 class Trainer:
     """Users are addressed by their position in the node's federation."""
 
     def __init__(self, federation: Federation, setup: TrainerSetup) -> None:
-        self.federation = federation
+        self.federation, self.setup = federation, setup
         self._keys = user_keys(federation.users)
         on_gpu = setup.device == "cuda"
         device = (
             torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         )
-        self._workload = Workload(
-            setup.module,
-            Examples(federation, device),
-            min(setup.batch_size, int(federation.sizes.max())),
-            setup.largest_cohort,
-            setup.precision,
-        )
-        self._path: TrainingPath | None = None
-        self._description = ""
+        self._examples = Examples(federation, device, setup.tokens)
+        self._plans: dict[Plan, _Prepared] = {}
 
-    def prepare(self, scaling: Scaling) -> str:
-        """Adopt the run's scaling, and say which path trains the model and why."""
-        self._workload.examples.rescale(scaling)
-        if self._path is None:
+    def prepare(self, plan: Plan, scaling: Scaling) -> str:
+        """Adopt a run's plan and scaling, and say which path trains the model and why."""
+        self._examples.rescale(scaling)
+        if plan not in self._plans:
+            if len(self._plans) == MOST_PLANS_KEPT:
+                del self._plans[next(iter(self._plans))]
             with repeatable_float32():
-                self._path, reasons = choose_path(self._workload)
-            self._description = "; ".join([f"{self._path.name}, {self._path.precision}", *reasons])
-        return self._description
+                self._plans[plan] = self._build(plan)
+        self._now = self._plans[plan]
+        return self._now.description
 
     def train(
-        self, state: ModelState, users: Indices, weights: NDArray[np.float64], work: LocalWork
+        self,
+        state: ModelState,
+        users: Indices,
+        portion: Portion,
+        weights: NDArray[np.float64] | None,
+        work: LocalWork,
+        step: LocalStep,
     ) -> CohortUpdate:
-        assert self._path, "prepare() comes first"
-        schedule = shuffled_epochs(
-            self.federation.offsets[users],
-            self.federation.sizes[users],
-            round_keys(self._keys[users], work.seed, work.round),
-            epochs=work.epochs,
-            batch_size=self._workload.batch_size,
-            lr=work.lr,
-        )
+        schedule, now = self._schedule(users, portion, work, step), self._now
         with repeatable_float32():
-            return self._path.train(state, schedule, weights)
+            if not now.augmenter:
+                return now.training.train(state, schedule, weights)
+            keys = round_keys(self._keys[users], work.seed, work.round, Purpose.AUGMENTATION)
+            changes, failed = zip(
+                *(
+                    now.training.train(state, part, None if weights is None else weights[members])
+                    for members, part in now.augmenter.stage(schedule, keys, now.plan.augment)
+                ),
+                strict=True,
+            )
+        join: Any = np.concatenate if weights is None else sum
+        change = ModelState._make(map(join, zip(*changes, strict=True)))
+        return CohortUpdate(change, np.concatenate(failed))
 
-    def score(self, state: ModelState, users: Indices) -> Scores:
-        assert self._path, "prepare() comes first"
-        examples = self._workload.examples
-        rows = torch.from_numpy(self.federation.rows(users)).to(examples.device)
-        labels = examples.labels[rows]
-        outcomes = torch.empty(2, len(rows), device=examples.device)
-        done = 0
+    def score(self, state: ModelState, users: Indices, portion: Portion) -> Scores:
         with repeatable_float32():
-            for logits in self._path.logits(state, rows):
-                chunk = slice(done, done := done + len(logits))
-                outcomes[0, chunk] = functional.cross_entropy(
-                    logits, labels[chunk], reduction="none"
-                )
-                outcomes[1, chunk] = logits.argmax(dim=1) != labels[chunk]
-        losses, wrong = outcomes.cpu().numpy().astype(np.float64)
-        wrong[np.isnan(losses)] = 1
-        sizes = self.federation.sizes[users]
-        starts = np.cumsum(sizes) - sizes
-        return Scores(*(np.add.reduceat(values, starts) / sizes for values in (losses, wrong)))
+            parts = [self._score(state, *piece) for piece in self._pieces(users, portion)]
+        return Scores(*np.hstack(parts))
+
+    def totals(self, users: Indices, portion: Portion) -> Totals:
+        return take_totals(self.federation, (rows for rows, _ in self._pieces(users, portion)))
+
+    def _pieces(self, users: Indices, portion: Portion) -> Iterator[tuple[Indices, Indices]]:
+        """Yield rows and sizes a few users at a time, so that memory does not grow with them."""
+        turns = self.federation.sizes[users].cumsum() // ROWS_PER_PIECE
+        for group in np.split(users, np.flatnonzero(np.diff(turns)) + 1):
+            yield portion.rows(self.federation, group, self._keys[group])
+
+    def _build(self, plan: Plan) -> _Prepared:
+        setup, largest = self.setup, int(self.federation.sizes.max())
+        shapes = min(plan.batch_size, largest), plan.largest_cohort
+        workload = Workload(setup.module, self._examples, *shapes, setup.precision, setup.loss)
+        path, reasons = choose_path(workload)
+        description = "; ".join([f"{path.name}, {path.precision}", *reasons])
+        if not plan.augment:
+            return _Prepared(plan, description, path, path, None)
+        augmenter = Augmenter(self._examples, largest * plan.epochs)
+        training = type(path)(replace(workload, examples=augmenter.staged))
+        return _Prepared(plan, description, path, training, augmenter)
+
+    def _schedule(
+        self, users: Indices, portion: Portion, work: LocalWork, step: LocalStep
+    ) -> Schedule:
+        rows, sizes = portion.rows(self.federation, users, self._keys[users])
+        schedule = shuffled_epochs(
+            sizes.cumsum() - sizes,
+            sizes,
+            round_keys(self._keys[users], work.seed, work.round),
+            epochs=self._now.plan.epochs,
+            batch_size=self._now.training.batch_size,
+            step=step,
+        )
+        steps = schedule.steps.clip(max=work.max_steps) if work.max_steps else schedule.steps
+        if work.stragglers:
+            luck = uniform(round_keys(self._keys[users], work.seed, work.round, Purpose.STRAGGLERS))
+            # A straggler's luck is uniform below the chance, so it also picks how far they get.
+            reached = 1 + (luck / work.stragglers * (steps - 1)).astype(np.int64)
+            steps = np.where(luck < work.stragglers, reached, steps)
+        if steps is not schedule.steps:
+            schedule = schedule.cut_short(steps)
+        return replace(schedule, rows=rows[schedule.rows])
+
+    def _score(self, state: ModelState, positions: Indices, sizes: Indices) -> NDArray[np.float64]:
+        examples, path = self._examples, self._now.scoring
+        rows = torch.from_numpy(positions).to(examples.device)
+        targets, loss = examples.targets(rows), path.loss
+        outcomes = torch.zeros(2, len(rows), device=examples.device)
+        done, kept = 0, []
+        for outputs in path.logits(state, rows):
+            chunk = slice(done, done := done + len(outputs))
+            if loss.is_default:
+                outcomes[0, chunk] = loss.each(outputs, targets[chunk])
+            else:
+                kept.append(outputs.clone())
+            miss = predictions(outputs, loss.threshold, examples.are_amounts) - targets[chunk]
+            outcomes[1, chunk] = miss.abs() * examples.unit if examples.are_amounts else miss != 0
+        if kept:  # a user's own loss need not be a mean over examples
+            parts = (
+                tensor.split(sizes.tolist()) for tensor in (outcomes[0], torch.cat(kept), targets)
+            )
+            for theirs, outputs, wanted in zip(*parts, strict=True):
+                theirs[:] = loss.of_batch(outputs, wanted)
+        values = outcomes.cpu().numpy().astype(np.float64)
+        if not examples.are_amounts:
+            values[1, np.isnan(values[0])] = 1
+        return np.add.reduceat(values, sizes.cumsum() - sizes, axis=1) / sizes
 
 
 @contextmanager

@@ -2,12 +2,11 @@
 
 import torch
 from torch.func import functional_call
-from torch.nn import functional
 
 from fedrobust.models.state import flatten, trainable, unflatten
 from fedrobust.training.batched import GPU_BYTES_PER_GROUP, BatchedPath, Step, Workspace, group_size
 from fedrobust.training.graphs import GraphedStep
-from fedrobust.training.path import BatchNorm, UnsupportedError, Workload
+from fedrobust.training.path import BatchNorm, UnsupportedError, Workload, own_generator
 
 CPU_BYTES_PER_GROUP = 16 << 20
 
@@ -19,10 +18,7 @@ class VmappedPath(BatchedPath):
         super().__init__(workload)
         if any(isinstance(part, BatchNorm) for part in self.module.modules()):
             raise UnsupportedError("padding would enter BatchNorm's statistics")
-        if list(self.module.buffers()):
-            raise UnsupportedError("the model has buffers")
-        if self._examples_interact():
-            raise UnsupportedError("examples in a batch affect each other, and so would padding")
+        self._require_independent_examples(workload.batch_size)
         self._template = trainable(self.module)
         # Ties are resolved here: functional_call's own way breaks a submodule that is used twice.
         indices = {id(parameter): index for index, parameter in enumerate(self._template.values())}
@@ -51,7 +47,8 @@ class VmappedPath(BatchedPath):
         return flatten(map(_stored, unflatten(flat, self._template.values())), torch.float32)
 
     def unpack(self, row: torch.Tensor) -> torch.Tensor:
-        return flatten(self._views(row[None]), torch.float32)
+        views = self._views(row.view(-1, row.shape[-1]))
+        return torch.cat([view.reshape(*row.shape[:-1], -1) for view in views], dim=-1)
 
     def _views(self, rows: torch.Tensor) -> list[torch.Tensor]:
         stored = unflatten(rows, map(_stored, self._template.values()))
@@ -62,10 +59,10 @@ class VmappedPath(BatchedPath):
         self.module.train()
         leaves = [view.detach().requires_grad_() for view in views]
         with self.autocast():
-            # vmap refuses random operations, which sends models with dropout to the loop.
-            logits = torch.vmap(self._forward)(leaves, self.examples.inputs(rows))
-        labels = self.examples.labels[rows.flatten()]
-        losses = functional.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="none")
+            outputs = torch.vmap(self._forward)(leaves, self.examples.inputs(rows))
+        losses = self.loss.each(
+            outputs.flatten(0, 1).float(), self.examples.targets(rows.flatten())
+        )
         gradients = torch.autograd.grad(losses, leaves, rates.flatten(), materialize_grads=True)
         torch._foreach_sub_(views, gradients)
 
@@ -74,14 +71,27 @@ class VmappedPath(BatchedPath):
         return functional_call(self.module, named, inputs, tie_weights=False)
 
     @torch.no_grad()
-    def _examples_interact(self) -> bool:
-        example = self.examples.inputs(torch.zeros(1, dtype=torch.int64, device=self.device))
-        self.module.eval()
-        first, second = (
-            self.module(torch.cat([example, neighbour]))[0]
-            for neighbour in (example, 1 - 3 * example)
-        )
-        return not torch.allclose(first, second, atol=1e-6)
+    def _require_independent_examples(self, batch_size: int) -> None:
+        """Refuse whatever would let padding, or a neighbour in the group, affect a user."""
+        rows = self.examples.sample(max(batch_size, 2))
+        inputs, buffers = self.examples.inputs(rows), flatten(self.module.buffers(), torch.float64)
+        self.module.train()
+        with own_generator(self.device) as generator:
+            before = generator.get_state()
+            outputs = self.module(inputs)
+            if not torch.equal(before, generator.get_state()):
+                raise UnsupportedError("the model draws random numbers, as dropout does")
+        if not torch.equal(buffers, flatten(self.module.buffers(), torch.float64)):
+            raise UnsupportedError("the model changes its buffers")
+        other = inputs.flip(0) if self.examples.are_tokens else 1 - 3 * inputs
+        beside_others = self.module(torch.cat([inputs[:1], other[:1].expand_as(inputs[1:])]))
+        if not torch.allclose(outputs[0], beside_others[0], atol=1e-6):
+            raise UnsupportedError("examples in a batch affect each other, and so would padding")
+        if not self.loss.is_default:
+            rows = torch.cat([rows, self.examples.one_of_each_class()])
+            outputs = self.module(self.examples.inputs(rows))
+            if not self.loss.is_a_mean(outputs, self.examples.targets(rows)):
+                raise UnsupportedError("the loss is not a plain mean over examples")
 
     def _activation_bytes(self, batch_size: int) -> int:
         """Measure what autograd keeps of one user's batch."""
@@ -93,7 +103,7 @@ class VmappedPath(BatchedPath):
 
         self.module.eval()
         with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-            self.module(torch.zeros(batch_size, *self.examples.shape, device=self.device))
+            self.module(self.examples.inputs(self.examples.sample(batch_size)))
         return sum(saved.values())
 
 

@@ -1,11 +1,23 @@
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
 import fedrobust as fr
-from fedrobust.aggregators.base import normalized_weights
-from fedrobust.aggregators.spec import describe, parse_spec
+from fedrobust.aggregators.calls import RunningRule
+from fedrobust.strategies import BUILT_IN, Spec, describe
+from tests.helpers import flat, quietly, random_federation
 
+DATA = random_federation([1, 9, 20, 4, 33, 7, 12, 5, 16, 2, 25, 11])
 COHORT = fr.Cohort(users=[1, 2], sizes=[3, 4], losses=[0.5, 0.7], round=7)
+
+
+def parse_spec(text):
+    return Spec(text).build().rule
+
+
+def normalized_weights(rule, cohort):
+    return RunningRule(rule, fr.Population(cohort.users, cohort.sizes)).weights(cohort)
 
 
 class Fixed(fr.Aggregator):
@@ -53,3 +65,68 @@ def test_a_rule_from_a_file_takes_parameters(tmp_path):
     assert parse_spec(f"{tmp_path}/rule.py:Power:q=2").weights(COHORT).tolist() == [9, 16]
     with pytest.raises(fr.InputError, match="named Missing"):
         parse_spec(f"{tmp_path}/rule.py:Missing")
+
+
+def test_combine_gets_each_users_own_update():
+    class Spelled(fr.Superquantile):
+        def combine(self, updates, weights, cohort):
+            assert (
+                len(updates) == len(cohort.users) == len(cohort.losses) == np.count_nonzero(weights)
+            )
+            return sum(weight * update for weight, update in zip(weights, updates, strict=True))
+
+    normalised = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3))
+    for model in ("mlp", nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 3)), normalised):
+        ours, summed = (
+            quietly(DATA, model, rule(0.3)).model for rule in (Spelled, fr.Superquantile)
+        )
+        torch.testing.assert_close(ours.state_dict(), summed.state_dict())
+
+
+def test_an_error_in_a_rule_surfaces_once_with_its_round_and_line():
+    class Faulty(fr.Aggregator):
+        def weights(self, cohort):
+            return cohort.sizes * (1 // (2 - cohort.round))
+
+    with pytest.raises(
+        fr.FedrobustError, match=r"(?s)Faulty.weights failed in round 2.*1 // "
+    ) as caught:
+        quietly(DATA, aggregator=Faulty())
+    assert str(caught.value).count("ZeroDivisionError") == 1
+    assert caught.value.__cause__ is None
+
+
+def test_state_made_in_the_constructor_is_reset_for_each_run():
+    class Counting(fr.Aggregator):
+        def __init__(self):
+            self.state = {"calls": 0}
+
+        def weights(self, cohort):
+            self.state["calls"] += 1
+            return cohort.sizes ** self.state["calls"]
+
+    rule = Counting()
+    first, second = (quietly(DATA, aggregator=rule) for _ in range(2))
+    assert np.array_equal(flat(first.model), flat(second.model))
+    assert rule.state == {"calls": 3}
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_built_in_trains_batchnorm_and_dropout_under_server_adam(name):
+    torch.manual_seed(0)
+    data = random_federation([20] * 8)
+    model = nn.Sequential(nn.BatchNorm1d(6, momentum=1.0), nn.Dropout(0.1), nn.Linear(6, 3))
+    options = {"batch_size": 20, "server_optimizer": "adam", "server_lr": 0.1, "rounds": 15}
+    rounds = []
+    result = quietly(data, model, name, callbacks=[rounds.append], **options)
+    counter = result.model[0].num_batches_tracked
+    assert (counter.dtype, counter) == (torch.int64, 15)
+
+    # After one round, the statistics are exactly the users' own, mixed by the round's weights.
+    first = quietly(data, model, name, **options | {"rounds": 1})
+    trained = result.users["split"] == "train"
+    assert result.users["loss"][trained].mean() < first.users["loss"][trained].mean() / 2
+    by_user = data.features.reshape(8, 20, 6)[first.weights["user"]]
+    shares, layer = first.weights["weight"], rounds[0].model[0]
+    assert layer.running_mean.numpy() == pytest.approx(shares @ by_user.mean(1), abs=1e-5)
+    assert layer.running_var.numpy() == pytest.approx(shares @ by_user.var(1, ddof=1), abs=1e-5)

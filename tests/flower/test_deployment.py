@@ -1,92 +1,82 @@
-"""`clients/` and `server/` under a real SuperLink and two real SuperNodes, on loopback."""
+"""`clients/` and `server/` under a real SuperLink on loopback: deployed, and simulated."""
 
 import json
 import os
-import signal
-import socket
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file
 
 import fedrobust as fr
-from tests.helpers import handwriting
+from fedrobust.runtime.local_cluster import QUIET_ENVIRONMENT, offline_home
+from tests.helpers import flat, free_port, handwriting, listens, stop_tree, wait_until
+
+ARRAYS = handwriting()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+class Flower:
+    def __init__(self, folder, stack):
+        self.folder, self.stack, self.link = folder, stack, free_port()
+        self.environment = os.environ | QUIET_ENVIRONMENT
+        self.environment |= {
+            "HOME": stack.enter_context(offline_home()),
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+            "FLWR_HOME": str(folder),
+        }
+        (folder / "config.toml").write_text(
+            '[superlink]\ndefault = "test"\n'
+            f'[superlink.test]\naddress = "127.0.0.1:{self.link}"\ninsecure = true\n'
+        )
+        np.savez(folder / "all.npz", **ARRAYS)
+
+    def start(self, name, port, *flags):
+        daemon = subprocess.Popen(
+            [name, "--insecure", "--host", "127.0.0.1", "--port", str(port), *flags],
+            env=self.environment | {"FLWR_HOME": str(self.folder / str(port))},
+            cwd=self.folder,
+        )
+        self.stack.callback(stop_tree, daemon)
+        wait_until(lambda: listens(self.link))
+
+    def run_and_compare(self, config="", *flags):
+        out = self.folder / "out"
+        config += f" model='linear' classes=4 rounds=2 users-per-round=4 lr=0.01 out='{out}'"
+        app = Path(__file__).parents[2]
+        command = ["flwr", "run", app, "test", "--stream", "--run-config", config.strip(), *flags]
+        subprocess.run(command, env=self.environment, check=True, timeout=400)
+
+        options = {"rounds": 2, "users_per_round": 4, "lr": 0.01, "device": "cpu"}
+        ours = fr.simulate(fr.load(self.folder / "all.npz"), "linear", "superquantile", **options)
+        theirs = flat(fr.load_model(out).model)
+        assert np.abs(theirs).max() > 1e-4
+        assert theirs == pytest.approx(flat(ours.model), abs=1e-7)
+        (run,) = json.loads((out / "summary.json").read_text())["runs"]
+        assert run["mean_error"] == ours.summary["mean_error"]
 
 
-def wait_for(port):
-    for _ in range(600):
-        with socket.socket() as client:
-            if client.connect_ex(("127.0.0.1", port)) == 0:
-                return
-        time.sleep(0.1)
-    pytest.fail(f"nothing listens on port {port}")
-
-
-def test_a_deployment_gives_the_model_of_the_simulation(tmp_path):
-    arrays, link = handwriting(), free_port()
-    np.savez(tmp_path / "all.npz", **arrays)
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-        "FLWR_HOME": str(tmp_path),
-    }
-    (tmp_path / "config.toml").write_text(
-        '[superlink]\ndefault = "test"\n'
-        f'[superlink.test]\naddress = "127.0.0.1:{link}"\ninsecure = true\n'
-    )
+@pytest.fixture
+def flower(tmp_path):
     with ExitStack() as stack:
+        yield Flower(tmp_path, stack)
 
-        def start(name, port, *flags):
-            daemon = subprocess.Popen(
-                [name, "--insecure", "--host", "127.0.0.1", "--port", str(port), *flags],
-                env=environment | {"FLWR_HOME": str(tmp_path / str(port))},
-                cwd=tmp_path,
-                start_new_session=True,
-            )
-            stack.callback(daemon.wait)
-            stack.callback(os.killpg, daemon.pid, signal.SIGKILL)
 
-        start("flower-superlink", link)
-        wait_for(link)
-        for node in range(2):
-            own = arrays["writer"] % 2 == node
-            theirs = {key: arrays[key][own] for key in ("images", "labels", "writer")}
-            np.savez(tmp_path / f"node{node}.npz", **arrays | theirs)
-            config = f"partition-id={node} data='{tmp_path}/node{node}.npz' device='cpu'"
-            start(
-                "flower-supernode",
-                free_port(),
-                "--superlink",
-                f"127.0.0.1:{link}",
-                "--node-config",
-                config,
-            )
-        config = f"model='linear' classes=4 rounds=2 users-per-round=4 lr=0.01 out='{tmp_path}/out'"
-        command = [
-            "flwr",
-            "run",
-            Path(__file__).parents[2],
-            "test",
-            "--stream",
-            "--run-config",
-            config,
-        ]
-        subprocess.run(command, env=environment, check=True, timeout=400)
+def test_two_supernodes_with_their_own_users_give_the_model_of_the_simulation(flower):
+    flower.start("flower-superlink", flower.link)
+    for node in range(2):
+        own = ARRAYS["writer"] % 2 == node
+        theirs = {key: ARRAYS[key][own] for key in ("images", "labels", "writer")}
+        np.savez(flower.folder / f"node{node}.npz", **ARRAYS | theirs)
+        config = f"partition-id={node} data='{flower.folder}/node{node}.npz' device='cpu'"
+        link = ["--superlink", f"127.0.0.1:{flower.link}"]
+        flower.start("flower-supernode", free_port(), *link, "--node-config", config)
+    flower.run_and_compare()
 
-    (run,) = json.loads((tmp_path / "out/summary.json").read_text())["runs"]
-    deployed = load_file(tmp_path / "out" / run["folder"] / "model.safetensors")["1.weight"]
-    options = {"rounds": 2, "users_per_round": 4, "lr": 0.01, "device": "cpu", "progress": False}
-    simulated = fr.simulate(fr.load(tmp_path / "all.npz"), "linear", "superquantile", **options)
-    assert deployed.abs().max() > 1e-4
-    assert deployed.numpy() == pytest.approx(simulated.model[1].weight.detach().numpy(), abs=1e-7)
-    assert run["mean_error"] == simulated.summary["mean_error"]
+
+def test_flwr_run_in_flowers_simulation_runtime(flower):
+    flower.start("flower-superlink", flower.link, "--simulation")
+    federation = "num-supernodes=2 client-resources-num-cpus=1 init-args-num-cpus=1"
+    flower.run_and_compare(f"data='{flower.folder}/all.npz'", "--federation-config", federation)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -16,7 +17,8 @@ import fedrobust as fr
 from fedrobust.runtime import placement
 from fedrobust.runtime.actors import gpu_share, ray_workers
 from fedrobust.runtime.local_cluster import local_cluster
-from tests.helpers import DEVICE, flat, random_federation
+from fedrobust.runtime.workers import answer_all
+from tests.helpers import DEVICE, flat, random_federation, wait_until
 
 CROWD = random_federation(np.random.default_rng(0).integers(1, 40, 640))
 
@@ -26,9 +28,11 @@ def simulate(model="mlp", **options):
     return fr.simulate(CROWD, model, "minmax", **fixed | options)
 
 
-def test_300_users_a_round_repeat_exactly_and_leave_no_trace(tmp_path):
-    environment = dict(os.environ)
-    first, second = (simulate(rounds=3, workers=2, out=tmp_path / name) for name in "ab")
+def test_300_users_a_round_repeat_exactly_and_leave_no_trace(tmp_path, monkeypatch):
+    environment, first = dict(os.environ), simulate(rounds=3, workers=2, out=tmp_path / "a")
+    monkeypatch.setattr("fedrobust.runtime.sharing.FEWEST_BYTES", 0)
+    second = simulate(rounds=3, workers=2, out=tmp_path / "b")
+    assert isinstance(CROWD.features.base, np.memmap)
     assert np.array_equal(flat(first.model), flat(second.model))
     assert (tmp_path / "a/users.csv").read_bytes() == (tmp_path / "b/users.csv").read_bytes()
     assert not ray.is_initialized()
@@ -78,12 +82,58 @@ class TestInACallersSession:
         assert member.returncode == 0
         assert outsider.returncode != 0
 
-    def test_a_dead_worker_is_an_error_and_not_a_hang(self):
+    def test_a_worker_killed_in_mid_round_is_replaced_and_changes_no_bit(self, tmp_path, capsys):
+        class Fatal(nn.Linear):
+            def forward(self, x):
+                with suppress(FileNotFoundError):
+                    (tmp_path / "fuse").unlink()
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return super().forward(x)
+
+        def arm(report):
+            if report.round == 2:
+                (tmp_path / "fuse").touch()
+
+        model, options = nn.Sequential(nn.Dropout(0.1), Fatal(6, 3)), {"rounds": 4, "workers": 2}
+        unbroken, broken = simulate(model, **options), simulate(model, callbacks=[arm], **options)
+        assert capsys.readouterr().err.count("A worker died") == 1
+        assert np.array_equal(flat(broken.model), flat(unbroken.model))
+        assert np.array_equal(broken.users["loss"], unbroken.users["loss"])
+
+    def test_work_that_kills_every_worker_is_an_error_and_not_a_hang(self):
         with (
-            ray_workers(placement.Placement("cpu", 1), lambda *_: os._exit, None) as workers,
-            pytest.raises(fr.FedrobustError, match="worker 0 died"),
+            ray_workers(placement.Placement("cpu", 1), lambda _: os._exit, None) as workers,
+            pytest.raises(fr.FedrobustError, match="3 workers in a row died"),
         ):
-            workers.submit(0, 1)()
+            answer_all(workers, [1])
+
+    def test_a_sweep_in_stretches_gives_each_run_its_own_result(self, monkeypatch):
+        monkeypatch.setattr("fedrobust.runner.SECONDS_PER_STRETCH", 0)
+        strategies = [
+            "minmax:server_optimizer=adam",
+            "flower.FedAvgM:server_momentum=0.5",
+            "fedavg:lr=1e25",
+        ]
+        options = {"rounds": 6, "users_per_round": 5, "batch_size": 4, "progress": False}
+        results, failures = fr.sweep(CROWD, "mlp", strategies, seeds=[1, 2], workers=2, **options)
+        assert [(it.strategy, it.seed) for it in failures] == [
+            (strategies[2], 1),
+            (strategies[2], 2),
+        ]
+        assert len(results) == 4
+        for result in results:
+            strategy, seed = result.summary["strategy"], result.summary["seed"]
+            alone = fr.simulate(CROWD, "mlp", strategy, seed=seed, workers=0, **options)
+            assert np.array_equal(flat(result.model), flat(alone.model))
+
+    def test_cpus_that_other_work_holds_are_refused_at_once(self, monkeypatch):
+        monkeypatch.setattr("fedrobust.runtime.actors.SECONDS_TO_FREE_RESOURCES", 0.5)
+        holder = ray.remote(num_cpus=1)(type("Holder", (), {})).remote()
+        ray.get(holder.__ray_ready__.remote())
+        wait_until(lambda: ray.available_resources().get("CPU") == 1)
+        with pytest.raises(fr.InputError, match="only 1 CPUs"):
+            simulate(workers=2)
+        ray.kill(holder)
 
     def test_more_workers_than_the_session_holds_are_refused(self):
         with pytest.raises(fr.InputError, match="with 2 CPUs"):
@@ -109,6 +159,8 @@ def test_gpu_shares_fit_every_worker_and_spread_them_evenly(workers, gpus):
         (8, {"examples_in_all": 10_000}, 0),
         (8, {"examples_per_round": 2000}, 0),
         (8, {"parameters": 100}, 0),
+        (8, {"parameters": 100, "runs": 20}, 8),
+        (8, {"examples_in_all": 10_000, "runs": 20}, 0),
     ],
 )
 def test_the_default_is_ray_where_it_pays(monkeypatch, cores, change, workers):

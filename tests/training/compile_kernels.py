@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fedrobust.models.networks import reference_network
+from fedrobust.models.building import build_model
 from fedrobust.training.gpu.path import TritonPath
 from tests.helpers import build_path, random_federation, random_network
 
@@ -63,7 +63,7 @@ def compile_network(module, shape, classes, batch_size, precision):
 
 
 if __name__ == "__main__":
-    convnet = reference_network("convnet", (1, 28, 28), 62, seed=0)
+    convnet = build_model("convnet", (1, 28, 28), 62, seed=0)
     compile_network(convnet, (1, 28, 28), 62, 16, "bf16")
     compile_network(convnet, (1, 28, 28), 62, 16, "float32")
     compile_network(*random_network(3), 10, "bf16")

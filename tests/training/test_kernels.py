@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedrobust.models.networks import reference_network
+from fedrobust.models.building import build_model
 from fedrobust.models.state import read_state
 from fedrobust.training.cpu.machine import HAS_BF16
 from fedrobust.training.cpu.path import NumbaPath
@@ -51,7 +51,7 @@ def test_one_step_matches_autograd_on_random_shapes(build, seed):
 
 @pytest.mark.parametrize("name", ["convnet", "linear", "mlp"])
 def test_reference_networks_over_two_epochs_with_short_batches(build, name):
-    module = reference_network(name, (1, 28, 28), 62, seed=0)
+    module = build_model(name, (1, 28, 28), 62, seed=0)
     data = random_federation([1, 6], (1, 28, 28), 62, seed=17)  # no near-ties in pooling
     path = build(module, data, 4)
     assert_matches_textbook(path, module, data, schedule_for(data, 4, epochs=2, lr=0.01))

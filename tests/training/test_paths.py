@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fedrobust.models.networks import reference_network
+from fedrobust.models.building import build_model
 from fedrobust.models.state import read_state
 from fedrobust.training.choice import choose_path
 from fedrobust.training.cpu.path import NumbaPath
@@ -69,7 +69,7 @@ def hooked():
 @pytest.mark.parametrize("kind", [LoopPath, VmappedPath, NumbaPath])
 @pytest.mark.parametrize("name", ["convnet", "linear", "mlp"])
 def test_two_epochs_with_short_batches_and_one_example_users(kind, name):
-    module = reference_network(name, (1, 28, 28), 62, seed=0)
+    module = build_model(name, (1, 28, 28), 62, seed=0)
     # With this seed, no pooling window or ReLU is so near a tie that rounding could tip it.
     data = random_federation([1, 4, 5, 11, 1], (1, 28, 28), 62, seed=21)
     path = build_path(kind, module, data, 4, device="cpu" if kind is NumbaPath else DEVICE)
@@ -119,7 +119,7 @@ def test_kernels_with_one_wrong_bias_are_set_aside(monkeypatch):
     unpack = NumbaPath.unpack
 
     def without_last_bias(self, row):
-        return unpack(self, row).index_fill(0, torch.tensor(-1), 0)
+        return unpack(self, row).index_fill(-1, torch.tensor(-1), 0)
 
     monkeypatch.setattr(NumbaPath, "unpack", without_last_bias)
     path, reasons = build_path(choose_path, flattened(), random_federation(SIZES, (1, 6, 6)), 8)
@@ -155,7 +155,7 @@ def test_a_user_who_diverges_is_left_out_and_harms_nobody(kind):
 
 
 def test_threads_do_not_change_a_single_bit():
-    module = reference_network("convnet", (1, 28, 28), 62, seed=0)
+    module = build_model("convnet", (1, 28, 28), 62, seed=0)
     data = random_federation(SIZES, (1, 28, 28), 62)
     changes, usual = [], torch.get_num_threads()
     try:

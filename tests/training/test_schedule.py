@@ -4,11 +4,14 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from fedrobust.randomness import round_keys, user_keys
+from fedrobust.training.local_step import LocalStep
 from fedrobust.training.schedule import shuffled_epochs
 
 
 def batches_by_user(starts, sizes, keys, epochs, batch_size):
-    schedule = shuffled_epochs(starts, sizes, keys, epochs=epochs, batch_size=batch_size, lr=0.5)
+    schedule = shuffled_epochs(
+        starts, sizes, keys, epochs=epochs, batch_size=batch_size, step=LocalStep(0.5)
+    )
     assert np.allclose(schedule.example_rates().sum(axis=1), 0.5)
     lines = iter(zip(schedule.rows, schedule.counts, strict=True))
     return [[next(lines) for _ in range(steps)] for steps in schedule.steps]
@@ -35,7 +38,7 @@ def test_every_order_is_equally_likely_across_seeds_rounds_users_and_epochs():
         [round_keys(users, seed, number) for seed in range(6) for number in range(6)]
     )
     sizes = np.full(len(keys), 4)
-    orders = shuffled_epochs(0 * sizes, sizes, keys, epochs=2, batch_size=4, lr=1).rows
+    orders = shuffled_epochs(0 * sizes, sizes, keys, epochs=2, batch_size=4, step=LocalStep(1)).rows
     counts = np.unique(orders, axis=0, return_counts=True)[1]
     assert len(counts) == 24
     assert chisquare(counts).pvalue > 0.01

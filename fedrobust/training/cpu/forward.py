@@ -20,7 +20,7 @@ from fedrobust.training.cpu.tiles import add_outer, aligned_scratch, load, store
 
 
 @cache
-def gather_kernel(pixels: int, channels: int, dtype: str) -> Kernel:
+def gather_kernel(pixels: int, channels: int, dtype: str, has_gaps: bool) -> Kernel:
     """Fetch and scale the examples of a step, with channels last."""
     stored = np.dtype(dtype).type
 
@@ -32,6 +32,8 @@ def gather_kernel(pixels: int, channels: int, dtype: str) -> Kernel:
                     for channel in range(channels):
                         at = uintp(channel * pixels + pixel)
                         value = np.float32(stored(raw[at])) * factor[at] + offset[at]
+                        if has_gaps and value != value:
+                            value = np.float32(0)
                         out[user, uintp(start + pixel * channels + channel)] = value
 
     return specialized(gather)

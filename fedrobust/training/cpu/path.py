@@ -53,7 +53,8 @@ class NumbaPath(FusedPath):
         self._scaling = examples.factor.flatten().numpy(), examples.offset.flatten().numpy()
         channels = 1 if blocks[0].is_linear else blocks[0].channels
         pixels = blocks[0].input_size // channels
-        self._gather = forward.gather_kernel(pixels, channels, self._features.dtype.name)
+        stored = self._features.dtype.name
+        self._gather = forward.gather_kernel(pixels, channels, stored, examples.has_gaps)
         self._descend = backward.loss_kernel(self.classes, blocks[-1].outputs)
 
     train = one_torch_thread()(FusedPath.train)

@@ -55,12 +55,12 @@ class TritonPath(FusedPath):
         )
         self.evaluation.rates.fill_(1)
 
-    def begin_group(self, parameters: torch.Tensor, start: torch.Tensor) -> None:
-        super().begin_group(parameters, start)
-        self._operands[: len(parameters)] = start
+    def overwrite(self, parameters: torch.Tensor, values: torch.Tensor) -> None:
+        super().overwrite(parameters, values)
+        self._operands[: len(parameters)] = values
 
     def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
-        self.begin_group(self._weights[:1], self.pack(self._on_device(state.parameters)))
+        self.overwrite(self._weights[:1], self.pack(self._on_device(state.parameters)))
         for chunk in rows.split(self._chunk):
             self._gather(chunk[None], self.evaluation)
             for launch in self.evaluation.forward:

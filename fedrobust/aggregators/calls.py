@@ -1,0 +1,87 @@
+"""How the platform calls a rule: every answer is checked, and every error names its round."""
+
+import copy
+import pickle
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedrobust.aggregators.base import Aggregator, Cohort, Population, Updates, Vector
+from fedrobust.errors import InputError, blaming
+
+_FIRST_STATE = "_state_before_first_run"
+
+
+class RunningRule:
+    """An aggregator in one run."""
+
+    def __init__(self, aggregator: Aggregator, population: Population) -> None:
+        self._aggregator, self._name = aggregator, type(aggregator).__name__
+        self.needs_losses = aggregator.needs_losses
+        self.needs_updates = type(aggregator).combine is not Aggregator.combine
+        # So that an object that is used twice gives the same run twice.
+        first_state = vars(aggregator).setdefault(_FIRST_STATE, aggregator.state)
+        aggregator.state = copy.deepcopy(first_state)
+        with blaming(f"{self._name}.setup"):
+            aggregator.setup(copy.deepcopy(population))
+        self._attributes = self._snapshot()
+
+    def weights(self, cohort: Cohort) -> Vector:
+        """Return the rule's weights, scaled to sum to 1."""
+        with blaming(f"{self._name}.weights", cohort.round):
+            weights = np.asarray(self._aggregator.weights(copy.deepcopy(cohort)), np.float64)
+        if weights.shape != cohort.users.shape:
+            problem = f"shape {weights.shape} for {len(cohort.users)} users"
+        elif not np.isfinite(weights).all():
+            problem = "a NaN or infinite weight"
+        elif (weights < 0).any():
+            problem = "a negative weight"
+        elif not weights.any():
+            problem = "only zeros"
+        else:
+            weights = weights / weights.max()  # so that the sum cannot overflow
+            return weights / weights.sum()
+        raise InputError(f"{self._name}.weights returned {problem} in round {cohort.round}")
+
+    def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
+        with blaming(f"{self._name}.combine", cohort.round):
+            combined = self._aggregator.combine(updates, weights / weights.sum(), cohort)
+            update = np.asarray(combined, updates.dtype)
+        if update.shape != updates.shape[1:]:
+            raise InputError(
+                f"{self._name}.combine returned shape {update.shape} for {updates.shape[1]} "
+                f"parameters in round {cohort.round}"
+            )
+        return update
+
+    def unsaveable(self) -> list[str]:
+        """Name what the rule remembers that a checkpoint would lose."""
+        now = self._snapshot()
+        changed = [name for name in now if now[name] != self._attributes.get(name)]
+        state = self._aggregator.state
+        return changed + [f"state[{key!r}]" for key in state if not _is_array(key, state[key])]
+
+    def save(self) -> dict[str, NDArray[Any]]:
+        return {key: np.array(value) for key, value in self._aggregator.state.items()}
+
+    def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
+        self._aggregator.state = {
+            key: value.copy() if value.ndim else value.item() for key, value in saved.items()
+        }
+
+    def _snapshot(self) -> dict[str, bytes]:
+        snapshot = {}
+        for name, value in vars(self._aggregator).items():
+            if name not in ("state", _FIRST_STATE):
+                # Only compared, never loaded. Functions and open files are not state.
+                with suppress(pickle.PicklingError, TypeError, AttributeError):
+                    snapshot[name] = pickle.dumps(value)
+        return snapshot
+
+
+def _is_array(key: object, value: object) -> bool:
+    plain = isinstance(value, np.ndarray | np.generic | int | float | str)
+    return isinstance(key, str) and plain and not np.asarray(value).dtype.hasobject

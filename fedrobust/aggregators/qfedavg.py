@@ -1,0 +1,46 @@
+"""q-fair federated learning."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedrobust.aggregators.base import Cohort, Updates, Vector, WeightedRule
+from fedrobust.errors import require_between
+
+SMALLEST_LOSS = 1e-10
+
+
+@dataclass
+class QFedAvg(WeightedRule):
+    """Minimise the mean of `losses ** (q + 1)`, with a step that shrinks as q grows (q-FFL).
+
+    Users weigh `loss ** q`, and the step is divided by the authors' estimate of the curvature,
+    which needs each user's update. `q=0` is FedAvg.
+
+    Li, Sanjabi, Beirami and Smith, "Fair Resource Allocation in Federated Learning".
+
+    >>> QFedAvg(q=1).weights(Cohort(users=[0, 1], sizes=[5, 5], losses=[1, 3], round=1))
+    array([0.25, 0.75])
+    """
+
+    q: float = 1.0
+    weighting: str = "size"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_between("q", self.q, 0)
+
+    def weights(self, cohort: Cohort) -> Vector:
+        losses = _positive_losses(cohort)
+        weights = cohort.shares(self.weighting) * (losses / losses.max()) ** self.q
+        return weights / weights.sum()
+
+    def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
+        curvatures = self.q * np.vecdot(updates, updates) / (cohort.lr * _positive_losses(cohort))
+        return (weights / (1 + weights @ curvatures)).astype(updates.dtype) @ updates
+
+
+def _positive_losses(cohort: Cohort) -> Vector:
+    if (cohort.losses < 0).any():
+        raise ValueError("q-FedAvg needs a loss that is never negative")
+    return cohort.losses + SMALLEST_LOSS

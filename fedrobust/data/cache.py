@@ -1,0 +1,54 @@
+"""Image sets that are slow to convert, kept in a form that opens at once."""
+
+import hashlib
+import zipfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from fedrobust.data.download import cache_folder
+from fedrobust.data.federation import Federation
+from fedrobust.files import WriteError, replacing
+from fedrobust.terminal import notices
+
+FEWEST_BYTES = 4 << 20
+
+
+def converted(paths: Sequence[Path], name: str, convert: Callable[[], Federation]) -> Federation:
+    """Convert users' files, once for as long as they stay the same."""
+    facts = [(path.resolve(), path.stat()) for path in paths]
+    if sum(stat.st_size for _, stat in facts) < FEWEST_BYTES:
+        return convert()
+    key = hashlib.sha256(repr([path for path, _ in facts]).encode()).hexdigest()[:24]
+    stamp = repr([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for _, stat in facts])
+    return cached(key, stamp, name, convert)
+
+
+def cached(key: str, stamp: str, name: str, convert: Callable[[], Federation]) -> Federation:
+    """Open the entry under `key` if it has this stamp, and else make it anew."""
+    folder = cache_folder() / "converted"
+    index = folder / f"{key}.npz"
+    with (
+        suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
+        np.load(index) as saved,
+    ):
+        if saved["stamp"] == stamp:
+            features = np.asarray(np.load(folder / f"{key}-{saved['fingerprint']}.npy", "c"))
+            data = Federation(features, saved["labels"], saved["users"], saved["offsets"], name)
+            vars(data)["fingerprint"] = str(saved["fingerprint"])
+            return data
+    data = convert()
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # the originals may be private
+        for outdated in folder.glob(f"{key}-*.npy"):
+            outdated.unlink(missing_ok=True)
+        with replacing(folder / f"{key}-{data.fingerprint}.npy") as scratch:
+            np.save(scratch, data.features)
+        with replacing(index) as scratch:
+            arrays = {"labels": data.labels, "users": data.users, "offsets": data.offsets}
+            np.savez(scratch, stamp=stamp, fingerprint=data.fingerprint, **arrays)  # type: ignore[arg-type]
+    except (OSError, WriteError) as error:
+        notices.print(f"Not cached: {error}", style="yellow")
+    return data

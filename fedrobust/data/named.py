@@ -1,0 +1,115 @@
+"""Public data sets: where they are published, their checksums, and their own formats."""
+
+import gzip
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedrobust.data.cache import cached
+from fedrobust.data.download import download
+from fedrobust.data.federation import Federation
+from fedrobust.data.readers import read_parquet
+from fedrobust.errors import InputError, reading
+from fedrobust.randomness import user_keys
+
+FEMNIST_URL = "https://huggingface.co/datasets/flwrlabs/femnist/resolve/main/data/train-00000-of-00001.parquet"
+FEMNIST_SHA256 = "cdb389c8d41d5facab79a4a8d452724c30d9c629a1c1e0b1e9ae9de2c633522b"
+WRITERS = 1730
+FEWEST_IMAGES = 100
+
+IDX_FILES = tuple(
+    f"{part}-{content}-ubyte.gz"
+    for part in ("train", "t10k")
+    for content in ("images-idx3", "labels-idx1")
+)
+ADULT_FILES = ("adult.data", "adult.test")
+ADULT_HEADER = (
+    "age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation",
+    "relationship", "race", "sex", "capital-gain", "capital-loss", "hours-per-week",
+    "native-country", "income",
+)  # fmt: skip
+
+# By name: the folder's address, the files, and their SHA-256.
+PUBLISHED = {
+    "mnist": (
+        "https://storage.googleapis.com/cvdf-datasets/mnist",
+        IDX_FILES,
+        (
+            "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+            "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+            "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+            "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+        ),
+    ),
+    "fashion-mnist": (
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+        IDX_FILES,
+        (
+            "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+            "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+            "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+            "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+        ),
+    ),
+    "adult": (
+        "https://archive.ics.uci.edu/ml/machine-learning-databases/adult",
+        ADULT_FILES,
+        (
+            "5b00264637dbfec36bdeaab5676b0b309ff9eb788d63554ca0a249491c86603d",
+            "a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05",
+        ),
+    ),
+}
+
+
+def fetch(name: str) -> list[Path]:
+    address, files, checksums = PUBLISHED[name]
+    folder = _mirror(name, address).rstrip("/")
+    pairs = zip(files, checksums, strict=True)
+    return [download(f"{folder}/{file}", checksum, f"{name}-{file}") for file, checksum in pairs]
+
+
+def load_femnist() -> Federation:
+    """Return the same 1,730 writers every time: from the cache, or else from the download."""
+
+    def convert() -> Federation:
+        path = download(_mirror("femnist", FEMNIST_URL), FEMNIST_SHA256, "femnist.parquet")
+        return replace(read_parquet(path, keep=_rows_of_drawn_writers), name="femnist")
+
+    return cached("femnist", f"{FEMNIST_SHA256} {WRITERS}", "femnist", convert)
+
+
+def read_idx(paths: Sequence[Path], name: str) -> Federation:
+    """Read pairs of image and label files, gzipped or not, as one user."""
+    images, labels = (np.concatenate([*map(_idx_array, paths[first::2])]) for first in (0, 1))
+    with reading(paths[0].parent):
+        return Federation.from_arrays(images[:, None], labels, np.zeros(len(labels), int), name)
+
+
+def _idx_array(path: Path) -> NDArray[Any]:
+    with reading(path):
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        if content[:3] != b"\0\0\x08":
+            raise InputError("it is not an IDX file of bytes")
+        shape = np.frombuffer(content, ">u4", content[3], offset=4)
+        values = np.frombuffer(content, np.uint8, offset=4 + shape.nbytes)
+        if len(values) != shape.prod():
+            raise InputError("it is cut short")
+        return values.reshape(shape)
+
+
+def _mirror(name: str, default: str) -> str:
+    return os.environ.get(f"FEDROBUST_{name.upper().replace('-', '_')}_URL") or default
+
+
+def _rows_of_drawn_writers(writers: NDArray[np.str_]) -> NDArray[np.bool_]:
+    # The file's first writers have twice as many images as the rest, so the draw must be random.
+    # Ordering by hash keeps it the same under every NumPy release.
+    names, sizes = np.unique(writers, return_counts=True)
+    eligible = names[sizes >= FEWEST_IMAGES]
+    return np.isin(writers, eligible[np.argsort(user_keys(eligible))[:WRITERS]])

@@ -1,0 +1,108 @@
+"""Seeded ways to deal examples out to users, for data that has none. Nobody is left empty."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike, NDArray
+
+from fedrobust.assignments import parse_assignments, require_keywords
+from fedrobust.data.federation import Federation, Indices, group_by_user
+from fedrobust.errors import InputError, require_between, require_count, require_positive
+from fedrobust.randomness import Purpose, generator
+
+TARGET_BINS = 10
+
+
+def iid(labels: Indices, random: Generator, users: int) -> Indices:
+    """Equal shares, at random."""
+    return random.permutation(len(labels)) % users
+
+
+def dirichlet(labels: Indices, random: Generator, users: int, alpha: float = 0.5) -> Indices:
+    """Each class is shared out in proportions from a Dirichlet; a small `alpha` skews more."""
+    require_positive("alpha", alpha)
+    owners = np.empty(len(labels), np.int64)
+    for rows in np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1]):
+        owners[rows] = _in_proportion(len(rows), random.dirichlet(np.full(users, alpha)), random)
+    return owners
+
+
+def shards(labels: Indices, random: Generator, users: int, per_user: int = 2) -> Indices:
+    """Examples are sorted by class and cut into equal shards, and each user gets a few."""
+    require_count("per_user", per_user)
+    if (count := users * per_user) > len(labels):
+        raise InputError(f"{len(labels):,} examples cannot make {count:,} shards")
+    rank = np.lexsort((random.random(len(labels)), labels)).argsort()
+    return (random.permutation(count) % users)[rank * count // len(labels)]
+
+
+def size_skew(labels: Indices, random: Generator, users: int, sigma: float = 1.0) -> Indices:
+    """Sizes are log-normal with this `sigma`, and examples are drawn at random."""
+    require_between("sigma", sigma, 0, 20)
+    return _in_proportion(len(labels), random.lognormal(0, sigma, users), random)
+
+
+PARTITIONERS: dict[str, Callable[..., Indices]] = {
+    "iid": iid,
+    "dirichlet": dirichlet,
+    "shards": shards,
+    "size-skew": size_skew,
+}
+
+
+class Partition:
+    """`NAME:KEY=VALUE,...`. Every partitioner takes `users`, by default 100, and `seed`."""
+
+    def __init__(self, spec: str) -> None:
+        name, _, arguments = spec.partition(":")
+        if not (deal := PARTITIONERS.get(name.lower().replace("_", "-"))):
+            raise InputError(f"unknown partition {name!r}; choose from {', '.join(PARTITIONERS)}")
+        keywords = {"users": 100} | parse_assignments(arguments)
+        self._users, self._seed = keywords["users"], keywords.pop("seed", 0)
+        require_count("users", self._users)
+        require_count("seed", self._seed, least=0)
+        require_keywords(partial(deal, None, None), keywords, f"partition {spec!r}")
+        self._deal = partial(deal, **keywords)
+
+    def owners(self, targets: NDArray[Any]) -> Indices:
+        if self._users > len(targets):
+            raise InputError(f"{len(targets):,} examples cannot make {self._users:,} users")
+        random = generator(self._seed, Purpose.PARTITION)
+        owners = self._deal(as_classes(targets), random)
+        # Users who got nothing take an example from those who have more than one.
+        empty = np.flatnonzero(np.bincount(owners, minlength=self._users) == 0)
+        spare = np.delete(np.arange(len(owners)), np.unique(owners, return_index=True)[1])
+        owners[random.choice(spare, len(empty), replace=False)] = empty
+        return owners
+
+    def deal(self, data: Federation) -> Federation:
+        users, offsets, order = group_by_user(self.owners(data.labels))
+        features, labels = data.features[order], data.labels[order]
+        return replace(data, features=features, labels=labels, users=users, offsets=offsets)
+
+
+def partition(y: ArrayLike, spec: str = "dirichlet") -> Indices:
+    """Return an owner for each label or target, to pass to `Federation.from_arrays`.
+
+    Args:
+        spec: `"iid"`, `"dirichlet:alpha=0.5"`, `"shards:per_user=2"` or `"size-skew:sigma=1"`,
+            each also with `users=` and `seed=`.
+    """
+    return Partition(spec).owners(np.asarray(y).ravel())
+
+
+def as_classes(targets: NDArray[Any]) -> Indices:
+    """Number the distinct labels. Amounts count by their decile."""
+    levels, classes = np.unique(targets, return_inverse=True)
+    if targets.dtype.kind != "f" or len(levels) <= TARGET_BINS:
+        return classes
+    return np.digitize(targets, np.quantile(targets, np.arange(1, TARGET_BINS) / TARGET_BINS))
+
+
+def _in_proportion(count: int, amounts: NDArray[np.float64], random: Generator) -> Indices:
+    ends = (amounts.cumsum() / amounts.sum())[:-1] * count
+    return np.searchsorted(ends, random.permutation(count) + 0.5)

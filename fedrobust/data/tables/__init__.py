@@ -1,0 +1,1 @@
+"""Tables with a column of users and a target: CSV, TSV and parquet."""

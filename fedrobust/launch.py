@@ -1,0 +1,194 @@
+"""Checks a simulation, decides where it runs, and wires the data, the ClientApp and the workers."""
+
+import copy
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fedrobust.data.federation import Federation
+from fedrobust.data.scaling import PIXELS, scaling_kind
+from fedrobust.data.split import TRAIN, split_users
+from fedrobust.errors import InputError, require_choice
+from fedrobust.experiment import Callback
+from fedrobust.flower.client import client_app
+from fedrobust.flower.grid import WorkerGrid, serve
+from fedrobust.flower.nodes import Nodes
+from fedrobust.models.building import Model, build_model, default_model, materialized, name_of
+from fedrobust.models.checks import check_loss, check_model, probe_inputs
+from fedrobust.models.state import flatten
+from fedrobust.planning import Run, with_cohort
+from fedrobust.prediction import Interface
+from fedrobust.results.environment import hardware, versions
+from fedrobust.results.folder import RunFolder
+from fedrobust.results.result import Outcome
+from fedrobust.results.tensorboard import require_tensorboard
+from fedrobust.runner import NodesFor, Runner, Task, stretch_handler
+from fedrobust.runtime.placement import Job, place
+from fedrobust.runtime.workers import Handler, InProcessWorker, Workers, start_workers
+from fedrobust.settings import PRECISIONS, Settings
+from fedrobust.terminal import notices
+from fedrobust.training.loss import Loss, LossFunction
+from fedrobust.training.trainer import Trainer, TrainerSetup
+from fedrobust.user_code import load_loss
+
+
+class Options(NamedTuple):
+    """What all the runs of one launch share. `cohort` is a default, cut down to fit the data."""
+
+    loss: LossFunction | str | None = None
+    workers: int | None = None
+    device: str = "auto"
+    precision: str = "auto"
+    ray_address: str | None = None
+    tensorboard: bool = False
+    progress: bool = True
+    callbacks: Sequence[Callback] = ()
+    cohort: int | None = None
+
+    @classmethod
+    def separate(cls, given: dict[str, Any]) -> tuple["Options", dict[str, Any]]:
+        """Return the options among these keywords, and the rest."""
+        ours = {key: value for key, value in given.items() if key in cls._fields[:-2]}
+        return cls(**ours), {key: value for key, value in given.items() if key not in ours}
+
+
+@torch.inference_mode(False)  # which also turns gradients on, whatever the caller has set
+def launch(
+    data: Federation,
+    model: Model | None,
+    runs: list[Run],
+    options: Options,
+    folder: RunFolder | None,
+) -> Outcome:
+    runs = _checked_runs(data, runs, options)
+    model = default_model(data.example_shape) if model is None else model
+
+    @cache
+    def initial_model(seed: int) -> nn.Module:
+        module = build_model(model, data.example_shape, data.classes or 1, seed)
+        return materialized(module, data, seed)
+
+    module = initial_model(runs[0].settings.seed)
+    loss = Loss(load_loss(options.loss) if isinstance(options.loss, str) else options.loss)
+    interface = _checked_interface(data, module, loss)
+    shared = {
+        "dataset": data.name,
+        "data_fingerprint": data.fingerprint,  # before the workers start, so that they inherit it
+        "model": name_of(model),
+        "model_fingerprint": _fingerprint(module),
+        "loss": _description(loss.function),
+        "precision": options.precision,
+    }
+    job = size_up(data, module, [run.settings for run in runs])
+    with _cluster(address := options.ray_address or _address_of_job()):
+        placement = place(options.device, options.workers, job, on_cluster=bool(address))
+        tasks = [Task(run, initial_model(run.settings.seed), placement.shards) for run in runs]
+        runner = Runner(tasks, interface, folder, shared, options.progress, options.tensorboard)
+        setup = TrainerSetup(module, placement.device, options.precision, loss, interface.tokens)
+        if options.progress:
+            left = f"; {len(runner.pending)} of {len(runs)} runs to do" * (len(runs) > 1)
+            notices.print(f"{data!r}; {placement}{left}")
+        provenance = {"device": placement.device, "workers": placement.workers}
+        provenance |= {"versions": versions(), "hardware": hardware(placement.device)}
+        try:
+            if runner.pending:
+                host = _host_of_runs if placement.whole_runs else simulated_node
+                with start_workers(placement, partial(host, setup), data) as workers:
+                    if placement.whole_runs:
+                        runner.side_by_side(workers)
+                    else:
+                        runner.one_after_another(nodes_on(workers), options.callbacks)
+        finally:
+            runner.summarize(provenance)
+    runner.report(data)
+    return runner.outcome
+
+
+def simulated_node(setup: TrainerSetup, data: Federation) -> Handler:
+    """Act as a Flower node with every user."""
+    trainer = Trainer(data, setup)
+    return serve(client_app(lambda _: trainer))
+
+
+def nodes_on(workers: Workers) -> NodesFor:
+    return cache(lambda shards: Nodes(WorkerGrid(workers, shards)))
+
+
+def size_up(data: Federation, module: nn.Module, runs: Sequence[Settings]) -> Job:
+    cohorts = [run.users_per_round or len(data.users) // 2 for run in runs]
+    passes = [users * run.local_epochs for users, run in zip(cohorts, runs, strict=True)]
+    in_all = sum(run.rounds * users for run, users in zip(runs, passes, strict=True))
+    return Job(
+        users_per_round=max(cohorts),
+        examples_per_round=max(passes) * data.sizes.mean(),
+        examples_in_all=in_all * data.sizes.mean() + len(runs) * len(data.labels),
+        parameters=sum(parameter.numel() for parameter in module.parameters()),
+        runs=len(runs),
+    )
+
+
+def _host_of_runs(setup: TrainerSetup, data: Federation) -> Handler:
+    return stretch_handler(nodes_on(InProcessWorker(simulated_node(setup, data))))
+
+
+def _checked_runs(data: Federation, runs: list[Run], options: Options) -> list[Run]:
+    if not isinstance(data, Federation):
+        raise InputError("data must be a Federation, from fedrobust.load or Federation.from_arrays")
+    require_choice("precision", options.precision, PRECISIONS)
+    if options.tensorboard:
+        require_tensorboard()
+    if len(data.example_shape) != 3 and any(run.settings.augment for run in runs):
+        raise InputError(f"augment needs images; the examples have shape {data.example_shape}")
+    training = (len(split_users(data.sizes, run.settings)[TRAIN].users) for run in runs)
+    return [
+        with_cohort(run, options.cohort, users) for run, users in zip(runs, training, strict=True)
+    ]
+
+
+def _checked_interface(data: Federation, module: nn.Module, loss: Loss) -> Interface:
+    inputs = probe_inputs(module, data)
+    outputs = check_model(module, inputs, data.classes)
+    check_loss(copy.deepcopy(loss).to(torch.device("cpu")).of_batch, outputs, data.classes)
+    tokens = not inputs.is_floating_point()
+    pixels = scaling_kind(data, tokens) == PIXELS
+    threshold = loss.threshold if data.classes and outputs[0].numel() == 1 else 0.0
+    return Interface(data.example_shape, data.classes, pixels, tokens, threshold, data.schema)
+
+
+def _fingerprint(module: nn.Module) -> str:
+    """Hash what a checkpoint does not hold: the layers, and the frozen parameters."""
+    frozen = flatten((p for p in module.parameters() if not p.requires_grad), torch.float32)
+    shapes = [(name, value.shape) for name, value in module.state_dict().items()]
+    layers = re.sub(r"0x[0-9a-f]+", "", f"{module!r}{shapes}")
+    return hashlib.sha256(layers.encode() + frozen.numpy().tobytes()).hexdigest()
+
+
+def _description(loss: LossFunction | None) -> str | None:
+    if not isinstance(loss, nn.Module):
+        return loss and name_of(loss)
+    options = {
+        k: v for k, v in vars(loss).items() if k[0] != "_" and isinstance(v, float | int | str)
+    }
+    return f"{name_of(loss)}{options | {k: v.tolist() for k, v in loss.state_dict().items()}}"
+
+
+def _address_of_job() -> str | None:
+    """Under `ray job submit`, use the job's cluster unless the script has joined it already."""
+    joined = (ray := sys.modules.get("ray")) and ray.is_initialized()
+    return "auto" if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not joined else None
+
+
+def _cluster(address: str | None) -> AbstractContextManager[None]:
+    if not address:
+        return nullcontext()
+    from fedrobust.runtime.cluster import joined_cluster
+
+    return joined_cluster(address)

@@ -1,0 +1,92 @@
+"""Turns what a user gives as a model into a module."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from fedrobust.data.federation import Federation
+from fedrobust.errors import InputError, blaming
+from fedrobust.models.checks import probe_inputs
+from fedrobust.models.networks import SMALLEST_IMAGE, convnet, linear, mlp
+from fedrobust.randomness import Purpose, generator
+from fedrobust.settings import MODELS
+from fedrobust.user_code import load_definition
+
+# A module, a function or class that builds one, a reference network's name, or `file.py:name`.
+Model: TypeAlias = nn.Module | Callable[..., nn.Module] | str
+
+
+def build_model(model: Model, shape: tuple[int, ...], outputs: int, seed: int) -> nn.Module:
+    """Return a module of our own on the CPU, leaving PyTorch's global generator as it was."""
+    with seeded_initialization(seed):
+        if isinstance(model, nn.Module):
+            return copy.deepcopy(model).cpu()
+        factory = _factory(model) if isinstance(model, str) else model
+        if not callable(factory):
+            raise InputError(
+                f"model must be a torch.nn.Module, a function or a name; got {model!r}"
+            )
+        with blaming(f"the model factory {name_of(model)}"):
+            module = factory(**_arguments(factory, shape, outputs))
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{name_of(model)} must return a torch.nn.Module; got {module!r}")
+    return module.cpu()
+
+
+def default_model(shape: tuple[int, ...]) -> str:
+    return "convnet" if len(shape) == 3 and min(shape[1:]) >= SMALLEST_IMAGE else "mlp"
+
+
+def materialized(module: nn.Module, data: Federation, seed: int) -> nn.Module:
+    """Let layers such as `nn.LazyLinear` find their shapes."""
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        inputs, was_training = probe_inputs(module, data), module.training
+        # If the model does not fit, the check that follows says why.
+        with seeded_initialization(seed), suppress(Exception):
+            module.eval()(inputs)
+        module.train(was_training)
+    return module
+
+
+@contextmanager
+def seeded_initialization(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(generator(seed, Purpose.MODEL).integers(2**63)))
+        yield
+
+
+def name_of(model: object) -> str:
+    if isinstance(model, str):
+        return Path(model).name if ".py" in model else model.lower()
+    name = getattr(model, "__name__", type(model).__name__)
+    return f"{name}()" if name in MODELS else name  # not to be taken for a reference network
+
+
+def _factory(name: str) -> Callable[..., nn.Module]:
+    if ".py" in name:
+        return load_definition(name)
+    if name.lower() not in MODELS:
+        raise InputError(f"model must be one of {', '.join(MODELS)} or FILE.py:NAME; got {name!r}")
+    return {"convnet": convnet, "linear": linear, "mlp": mlp}[name.lower()]
+
+
+def _arguments(factory: Callable[..., Any], shape: tuple[int, ...], outputs: int) -> dict[str, Any]:
+    """Give a factory those of the three facts that it asks for by name."""
+    offered = {"shape": shape, "features": math.prod(shape), "outputs": outputs}
+    signature = inspect.signature(factory)
+    wanted = {name: value for name, value in offered.items() if name in signature.parameters}
+    try:
+        signature.bind(**wanted)
+    except TypeError as error:
+        raise InputError(
+            f"{name_of(factory)} is {error}; a model factory may ask for "
+            "shape (of one example), features (their number) and outputs, by those names"
+        ) from error
+    return wanted

@@ -1,0 +1,77 @@
+"""From strategies, parameters and seeds to the list of runs."""
+
+import copy
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fedrobust.aggregators.base import Aggregator
+from fedrobust.errors import InputError
+from fedrobust.settings import DEFAULT_COHORT, Settings, make_settings
+from fedrobust.strategies import OWN_SETTINGS, Rule, Spec, checked_rule, describe
+
+MOST_RUNS = 10_000
+
+
+class Run(NamedTuple):
+    label: str
+    rule: Rule
+    settings: Settings
+
+
+def plan_runs(
+    strategies: Sequence["str | Spec | Rule"],
+    seeds: Sequence[int],
+    settings: Mapping[str, Any],
+    vary: Mapping[str, Sequence[Any]] | None = None,
+) -> list[Run]:
+    """Cross each strategy with the values of those keys of `vary` that it takes, and the seeds."""
+    vary = vary or {}
+    if not (strategies and len(seeds) and all(map(len, vary.values()))):
+        raise InputError("there is nothing to run: give at least one strategy, seed and value")
+    if len(strategies) * len(seeds) * math.prod(map(len, vary.values())) > MOST_RUNS:
+        raise InputError(f"a sweep may have at most {MOST_RUNS:,} runs")
+    variants: dict[str, tuple[Rule, dict[str, Any]]] = {}
+    unused = set(vary)
+    for strategy in strategies:
+        given = Spec(strategy) if isinstance(strategy, str) else strategy
+        spec = given if isinstance(given, Spec) else None
+        label = spec.text if spec else describe(checked_rule(strategy))
+        keys = [key for key in vary if (spec.is_open(key) if spec else key in OWN_SETTINGS)]
+        unused -= set(keys)
+        for values in itertools.product(*(vary[key] for key in keys)):
+            changes = dict(zip(keys, values, strict=True))
+            name = _labelled(label, changes)
+            if not spec and name in variants:
+                raise InputError(f"two strategies are both described as {name}")
+            variants[name] = spec.build(**changes) if spec else (checked_rule(strategy), changes)
+    if unused:
+        raise InputError(f"no strategy has a parameter {min(unused)!r} left open to vary")
+
+    several = len(variants) > 1 or len(set(seeds)) > 1
+    return [
+        Run(
+            label,
+            copy.deepcopy(rule) if several else rule,
+            make_settings({**settings, **changes, "seed": seed}),
+        )
+        for seed in dict.fromkeys(seeds)
+        for label, (rule, changes) in variants.items()
+    ]
+
+
+def with_cohort(run: Run, default: int | None, training_users: int) -> Run:
+    """Fill in the cohort's size. Flower's strategies sample for themselves unless given one."""
+    if not (isinstance(run.rule, Aggregator) or run.settings.server_is_plain):
+        raise InputError(f"{run.label} makes its own server step, so it takes no server settings")
+    if run.settings.users_per_round or not (default or isinstance(run.rule, Aggregator)):
+        return run
+    size = min(default or DEFAULT_COHORT, training_users)
+    return run._replace(settings=replace(run.settings, users_per_round=size))
+
+
+def _labelled(label: str, changes: Mapping[str, Any]) -> str:
+    added = ",".join(f"{key}={value}" for key, value in changes.items())
+    return f"{label}{',' if '=' in label else ':'}{added}" if added else label

@@ -1,0 +1,23 @@
+"""Named sets of settings."""
+
+from typing import Any
+
+_QUICK = {"rounds": 200, "users_per_round": 20, "lr": 0.4, "lr_schedule": "cosine"}
+_PAPER = {"rounds": 1000, "users_per_round": 100, "lr": 0.32, "lr_schedule": "step"}
+# Nothing is known about the data or the model, so this errs on the side of not diverging.
+_CAUTIOUS = {"rounds": 100, "users_per_round": 20, "lr": 0.05, "lr_schedule": "cosine"}
+
+# By preset: the settings, and how the reference networks differ.
+PRESETS: dict[str, tuple[dict[str, Any], dict[str, dict[str, Any]]]] = {
+    "quick": (_QUICK, {"linear": {"lr": 0.8}}),
+    "paper": (
+        _PAPER,
+        {"linear": {"rounds": 3000, "batch_size": 32, "lr": 1.0, "lr_schedule": "constant"}},
+    ),
+}
+
+
+def preset_settings(preset: str, model: str, tuned: bool = True) -> dict[str, Any]:
+    """`tuned` says whether this is what `quick` was tuned on: a reference network and images."""
+    settings, by_model = PRESETS[preset]
+    return _CAUTIOUS if preset == "quick" and not tuned else settings | by_model.get(model, {})

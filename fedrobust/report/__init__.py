@@ -1,0 +1,1 @@
+"""The report, its figures and its tables, made from run folders alone."""

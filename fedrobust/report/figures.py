@@ -1,0 +1,293 @@
+"""The report's figures. Each returns None if the study has nothing for it to show."""
+
+import math
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, MaxNLocator
+from numpy.typing import NDArray
+
+from fedrobust.report.study import Study
+from fedrobust.report.tables import worst_users
+
+STYLE: Any = {
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "svg.hashsalt": "fedrobust",
+}
+COLOURS = (
+    "#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b",
+    "#e377c2", "#7f7f7f", "#a6a600", "#17becf", "#000000", "#393b79",
+)  # fmt: skip
+MARKERS = "osD^v"
+WIDTH = 9
+MOST_DOTS = 2000
+MOST_BINS = 8
+
+
+def histograms(study: Study) -> Figure:
+    """Each user's test error. Dashed lines are the 10th and 90th percentiles; seeds are pooled."""
+    unit = study.unit
+    errors = {name: unit.scale * study.pooled(name, "errors") for name in study.runs}
+    largest = max(values.max() for values in errors.values()) or 1.0
+    bins = int(np.clip(2 * math.sqrt(max(map(len, errors.values()))), 10, 60))
+    figure, panels = _panels(len(errors), 1 if len(errors) <= 6 else 2, 1.1)
+    for index, (panel, name) in enumerate(zip(panels, errors, strict=True)):
+        mean, p10, p90 = (
+            study.values(name, f"{key}_error").mean() for key in ("mean", "p10", "p90")
+        )
+        panel.stairs(
+            *np.histogram(errors[name], bins, (0, largest)),
+            fill=True,
+            color=_colour(index),
+            alpha=0.75,
+        )
+        for percentile in (p10, p90):
+            panel.axvline(unit.scale * percentile, color="0.15", linestyle="--", linewidth=1.1)
+        _name_panel(panel, name, index, 60)
+        numbers = f"mean {unit(mean)}\np10 {unit(p10)}\np90 {unit(p90)}"
+        panel.annotate(numbers, (1, 1), xycoords="axes fraction", ha="right", va="top", bbox=_PLATE)
+        panel.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+    panels[0].set_xlim(0, 1.15 * largest)
+    seeds = max(map(len, study.runs.values()))
+    title = f"{study.facts['dataset']}: {len(study.first.users):,} test users"
+    figure.suptitle(title + f", {seeds} seeds" * (seeds > 1))
+    return _labelled(
+        figure, f"a user's test {unit.name}; dashed: 10th and 90th percentiles", "users"
+    )
+
+
+def quantiles(study: Study) -> Figure:
+    """Test error from the best-served user to the worst, and how far that is from the baseline."""
+    levels = np.arange(1, 100)
+    curves = {
+        name: np.mean([np.percentile(run.errors, levels) for run in runs.values()], axis=0)
+        for name, runs in study.runs.items()
+    }
+    figure, (absolute, relative) = _side_by_side(study)
+    for index, (name, curve) in enumerate(curves.items()):
+        absolute.plot(levels, study.unit.scale * curve, label=name, **_line(index))
+        relative.plot(levels, study.unit.scale * (curve - curves[study.baseline]), **_line(index))
+    absolute.set(xlabel="percentile of test users", ylabel=study.unit.name)
+    relative.set(xlabel="percentile of test users", ylabel=f"less {_short(study.baseline, 30)}")
+    return _with_legend(figure)
+
+
+def rounds(study: Study) -> Figure | None:
+    """Held-out error during training: of at most 100 users, unless --evaluate-every was given."""
+    figure, panels = _side_by_side(study)
+    for index, (name, runs) in enumerate(study.runs.items()):
+        for panel, key in zip(panels, ("mean", "p90"), strict=True):
+            by_round = defaultdict(list)
+            for run in runs.values():
+                for side in ("validation", "test"):
+                    column = run.history.get(f"{side}_{key}_error", np.empty(0))
+                    for row in np.flatnonzero(np.isfinite(column)):
+                        by_round[row + 1].append(study.unit.scale * column[row])
+                        panel.set(xlabel="round", ylabel=f"{key} {side} {study.unit.name}")
+            if points := sorted((number, np.mean(values)) for number, values in by_round.items()):
+                dots: Any = {"marker": "."} if len(points) < 30 else {}
+                panel.plot(
+                    *zip(*points, strict=True), label=name * (key == "mean"), **_line(index), **dots
+                )
+            panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    return _with_legend(figure) if panels[0].lines else None
+
+
+def tradeoff(study: Study) -> Figure:
+    """Mean against tail; lower left is better. Lines join one rule's values of a parameter."""
+    figure, panels = _side_by_side(study)
+    for panel, key, label in zip(
+        panels, ("p90", "worst_decile"), ("p90", "worst 10%"), strict=True
+    ):
+        families = defaultdict(list)
+        for index, name in enumerate(study.runs):
+            x, y = (study.unit.scale * study.values(name, f"{it}_error") for it in ("mean", key))
+            spread = {"xerr": x.std(ddof=1), "yerr": y.std(ddof=1)} if len(x) > 1 else {}
+            style: Any = {"color": _colour(index), "elinewidth": 0.8, **spread}
+            marker = MARKERS[index % len(MARKERS)]
+            panel.errorbar(x.mean(), y.mean(), fmt=marker, label=name * (key == "p90"), **style)
+            if last := re.fullmatch(r"(.*=)(-?\d*\.?\d+(e-?\d+)?)", name):
+                families[last[1]].append((float(last[2]), x.mean(), y.mean()))
+        for points in families.values():
+            panel.plot(*np.array(sorted(points)).T[1:], color="0.6", linewidth=0.8, zorder=0)
+        panel.set(xlabel=f"mean {study.unit.name}", ylabel=f"{label} {study.unit.name}")
+    return _with_legend(figure)
+
+
+def gains(study: Study) -> Figure | None:
+    """Who gains and who loses: a dot is a user, who gains if it is below the line."""
+    names = [name for name in study.runs if name != study.baseline and study.pairs(name)]
+    if not names:
+        return None
+    figure, panels = _panels(len(names), min(len(names), 3), 2.3)
+    for panel, name in zip(panels, names, strict=True):
+        errors = np.hstack([[base.errors, ours.errors] for base, ours in study.pairs(name)])
+        before, after = study.unit.scale * errors
+        index = list(study.runs).index(name)
+        _dots(panel, before, after - before, index)
+        panel.axhline(0, color="0.15", linewidth=0.8)
+        _name_panel(panel, name, index, 36)
+        shares = f"{(after < before).mean():.0%} gain\n{(after > before).mean():.0%} lose"
+        panel.annotate(shares, (1, 1), xycoords="axes fraction", ha="right", va="top", bbox=_PLATE)
+    return _labelled(figure, f"{study.unit.name} under {_short(study.baseline, 40)}", "change")
+
+
+def sizes(study: Study) -> Figure:
+    """Test error by a user's number of examples, in groups of about as many users each."""
+    figure, panels = _side_by_side(study)
+    for index, name in enumerate(study.runs):
+        size, error = study.pooled(name, "sizes"), study.unit.scale * study.pooled(name, "errors")
+        groups = _groups(size)
+        middles = [np.median(size[group]) for group in groups]
+        panels[0].plot(
+            middles, [error[it].mean() for it in groups], ".", label=name, **_line(index)
+        )
+        panels[1].plot(
+            middles, [np.percentile(error[it], 90) for it in groups], ".", **_line(index)
+        )
+    for panel, key in zip(panels, ("mean", "p90"), strict=True):
+        panel.set(xlabel="examples of a test user", ylabel=f"{key} {study.unit.name}")
+        _log_if_wide(panel, study.first.sizes)
+    return _with_legend(figure)
+
+
+def weights(study: Study) -> Figure | None:
+    """Where the weight went: a dot is a training user's weight per round drawn; 1 is average."""
+    names = [name for name, runs in study.runs.items() if all(it.weights for it in runs.values())]
+    if not names:
+        return None
+    figure, panels = _panels(len(names), min(len(names), 3), 2.3)
+    for panel, name in zip(panels, names, strict=True):
+        tally, index = next(iter(study.runs[name].values())).weights, list(study.runs).index(name)
+        size, drawn, weight = (
+            tally[key][tally["rounds"] > 0] for key in ("examples", "rounds", "weight")
+        )
+        _dots(panel, size, weight / drawn * drawn.sum() / weight.sum(), index)
+        _log_if_wide(panel, size)
+        _name_panel(panel, name, index, 36)
+        top = np.sort(weight)[-math.ceil(len(weight) / 10) :].sum() / weight.sum()
+        panel.annotate(
+            f"top tenth: {top:.0%}",
+            (1, 1),
+            xycoords="axes fraction",
+            ha="right",
+            va="top",
+            bbox=_PLATE,
+        )
+    return _labelled(figure, "examples of a training user", "relative weight")
+
+
+def images(study: Study) -> Figure | None:
+    """Some examples of each of the worst-served users."""
+    users = [
+        user for user in study.first.users[worst_users(study)].tolist() if user in study.images
+    ]
+    if not users:
+        return None
+    figure, panels = _panels(len(users), 1, 0.55, share=False)
+    longest = max(len(study.images[user]) for user in users)
+    for panel, user in zip(panels, users, strict=True):
+        strip = np.concatenate(list(study.images[user]), axis=2).transpose(1, 2, 0)
+        panel.imshow(strip, cmap="gray", vmin=0, vmax=255)
+        panel.set(xticks=[], yticks=[], frame_on=False)
+        panel.set_xlim(-0.5, longest * study.images[user].shape[-1])
+        panel.set_ylabel(_short(user, 24), rotation=0, ha="right", va="center")
+    return figure
+
+
+FIGURES: dict[str, tuple[str, Callable[[Study], Figure | None]]] = {
+    "histograms": ("Every user's error", histograms),
+    "quantiles": ("Error by quantile", quantiles),
+    "tradeoff": ("The mean against the tail", tradeoff),
+    "gains": ("Who gains and who loses", gains),
+    "rounds": ("Error by round", rounds),
+    "sizes": ("Error against user size", sizes),
+    "weights": ("Where the weight went", weights),
+    "images": ("The worst-served users' images", images),
+}
+_PLATE = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 1}
+
+
+def _panels(
+    count: int, columns: int, height: float, share: bool = True
+) -> tuple[Figure, list[Axes]]:
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(WIDTH, 0.9 + height * rows), layout="constrained")
+    panels = list(figure.subplots(rows, columns, sharex=share, sharey=share, squeeze=False).flat)
+    for above, spare in zip(panels[count - columns :], panels[count:], strict=False):
+        spare.remove()
+        above.tick_params(labelbottom=True)
+    return figure, panels[:count]
+
+
+def _side_by_side(study: Study) -> tuple[Figure, list[Axes]]:
+    return _panels(2, 2, 2.6 + 0.1 * len(study.runs), share=False)
+
+
+def _with_legend(figure: Figure) -> Figure:
+    handles, names = figure.axes[0].get_legend_handles_labels()
+    labels = [_short(name, 70) for name in names]
+    columns = 3 if max(map(len, labels), default=0) < 40 else 2
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+    return figure
+
+
+def _labelled(figure: Figure, across: str, up: str) -> Figure:
+    figure.supxlabel(across, fontsize=9)
+    figure.supylabel(up, fontsize=9)
+    return figure
+
+
+def _name_panel(panel: Axes, name: str, index: int, width: int) -> None:
+    title = textwrap.fill(_short(name, 2 * width), width)
+    panel.set_title(title, loc="left", fontweight="bold", color=_colour(index))
+
+
+def _dots(panel: Axes, x: NDArray[Any], y: NDArray[Any], index: int) -> None:
+    shown = np.random.default_rng(0).permutation(len(x))[:MOST_DOTS]
+    few = len(x) < 100
+    style: Any = {
+        "color": _colour(index),
+        "alpha": 0.9 if few else 0.3,
+        "markersize": 7 if few else 4,
+    }
+    panel.plot(x[shown], y[shown], ".", markeredgewidth=0, rasterized=not few, **style)
+
+
+def _groups(values: NDArray[Any]) -> list[NDArray[np.bool_]]:
+    edges = np.quantile(values, np.arange(1, MOST_BINS) / MOST_BINS)
+    numbers = np.searchsorted(edges, values)
+    return [numbers == number for number in np.unique(numbers)]
+
+
+def _log_if_wide(panel: Axes, values: NDArray[Any]) -> None:
+    if values.max() > 30 * values.min():
+        panel.set_xscale("log")
+        panel.xaxis.set_major_formatter(LogFormatter())
+        panel.xaxis.set_minor_formatter("")
+
+
+def _short(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width // 2 - 1]}…{text[-width // 2 :]}"
+
+
+def _colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def _line(index: int) -> dict[str, Any]:
+    return {
+        "color": _colour(index),
+        "linestyle": ("-", "--", ":")[index // 6 % 3],
+        "linewidth": 1.3,
+    }

@@ -1,0 +1,91 @@
+"""Writes the report: one page that needs no other file, and on request its parts as files."""
+
+import base64
+import io
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from fedrobust.errors import InputError
+from fedrobust.files import replacing
+from fedrobust.report.figures import FIGURES, STYLE
+from fedrobust.report.study import Study, read_study
+from fedrobust.report.tables import differences_table, errors_table, worst_users_table
+
+MOST_STRATEGIES_DRAWN = 36
+
+
+def report(folders: Sequence[Path], out: Path | None) -> None:
+    """The `fedrobust report` command."""
+    if len(folders) > 1 and not out:
+        raise InputError("name a folder for the joint report with --out")
+    if out and (out / "summary.json").exists() and [out] != list(folders):
+        raise InputError(f"{out} holds a run with a report of its own; choose another folder")
+    out = out or folders[0]
+    write_report(read_study(folders), out, parts=True)
+    print(f"Wrote {out}: report.html, tables.md, tables.tex and figures/")
+
+
+@rc_context(STYLE)
+def write_report(study: Study, out: Path, parts: bool = False) -> None:
+    tables = [errors_table(study), differences_table(study), worst_users_table(study)]
+    drawn, figures = _most_telling(study), []
+    for name, (title, draw) in FIGURES.items():
+        if (figure := draw(drawn)) is None:
+            continue
+        picture = _rendered(figure, "png")
+        figures.append((title, draw.__doc__, base64.b64encode(picture).decode()))
+        if name == "histograms":
+            _write(out / "histogram.png", picture)
+        if parts:
+            _write(out / f"figures/{name}.png", picture)
+            _write(out / f"figures/{name}.svg", _rendered(figure, "svg"))
+    if parts:
+        _write(out / "tables.md", "\n".join(it.markdown() for it in tables if it.rows).encode())
+        _write(out / "tables.tex", "\n".join(it.latex() for it in tables if it.rows).encode())
+    template = Environment(loader=PackageLoader(__package__, "."), autoescape=True)
+    facts = {"study": study, "drawn": len(drawn.runs), "tables": tables, "figures": figures}
+    page = template.get_template("page.html.jinja").render(facts, settings=_settings(study))
+    _write(out / "report.html", page.encode())
+
+
+def _most_telling(study: Study) -> Study:
+    """Keep the baseline and the lowest tails, where there are too many strategies to draw."""
+    ranked = sorted(
+        study.runs, key=lambda it: (it != study.baseline, study.values(it, "p90_error").mean())
+    )
+    kept = set(ranked[:MOST_STRATEGIES_DRAWN])
+    runs = {name: runs for name, runs in study.runs.items() if name in kept}
+    return Study(runs, study.facts, study.failures, study.images)
+
+
+def _settings(
+    study: Study,
+) -> tuple[dict[str, Any], list[tuple[str, dict[str, Any], dict[str, Any]]]]:
+    """Return the baseline's settings, and each strategy's summary with what it changes."""
+    usual = study.first.summary["settings"] | {"seed": None}
+    rows = []
+    for name, runs in study.runs.items():
+        summary = next(iter(runs.values())).summary
+        own = summary["settings"] | {"seed": None}
+        failed = {"users_failed": int(study.values(name, "users_failed").sum())}
+        rows.append((name, summary | failed, {k: v for k, v in own.items() if v != usual.get(k)}))
+    return {key: value for key, value in usual.items() if value}, rows
+
+
+def _rendered(figure: Figure, kind: str) -> bytes:
+    metadata = {"Title": figure.get_suptitle()} | ({"Date": None} if kind == "svg" else {})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have those ids in full
+        figure.savefig(file := io.BytesIO(), format=kind, dpi=140, metadata=metadata)
+    return file.getvalue()
+
+
+def _write(path: Path, content: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)

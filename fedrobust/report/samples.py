@@ -1,0 +1,39 @@
+"""Keeps a few images of the worst-served users in the run folder, for the report."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from fedrobust.data.federation import Federation
+from fedrobust.data.split import TEST
+from fedrobust.files import replacing
+from fedrobust.report.study import IMAGES
+from fedrobust.report.tables import WORST_USERS
+from fedrobust.results.result import Result
+
+IMAGES_PER_USER = 16
+LARGEST_SIDE = 64
+
+
+def save_worst_images(data: Federation, results: Iterable[Result], folder: Path) -> None:
+    shape = data.example_shape
+    if data.features.dtype != np.uint8 or len(shape) != 3 or shape[0] not in (1, 3):
+        return
+    ids = []
+    for result in results:
+        tested = result.users["split"] == TEST
+        worst = np.argsort(-result.users["error"][tested], kind="stable")[:WORST_USERS]
+        ids.append(result.users["user"][tested][worst])
+    users = np.searchsorted(data.users, np.unique(np.concatenate(ids)))
+    picks = [np.linspace(0, size - 1, min(size, IMAGES_PER_USER)) for size in data.sizes[users]]
+    owners = np.repeat(users, [len(part) for part in picks])
+    rows = data.offsets[owners] + np.concatenate(picks).astype(np.int64)
+    stride = -(-max(shape[1:]) // LARGEST_SIDE)
+    with replacing(folder / IMAGES) as scratch:
+        np.savez(
+            scratch,
+            dataset=np.array(data.name.encode()),
+            users=data.users[owners].astype(str),
+            images=data.features[rows][..., ::stride, ::stride],
+        )

@@ -1,0 +1,139 @@
+"""The finished runs of one or more run folders, grouped by strategy."""
+
+import csv
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedrobust.data.split import TEST
+from fedrobust.errors import InputError, reading
+from fedrobust.files import read_json
+from fedrobust.results.checkpoint import Arrays, require_format
+from fedrobust.results.csv_files import unescaped
+from fedrobust.results.statistics import Unit
+
+IMAGES = "worst_users.npz"
+BASELINES = ("fedavg", "fedavg:weighting=size")
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """One run. `users`, `sizes` and `errors` cover its test users."""
+
+    summary: dict[str, Any]
+    users: NDArray[np.str_]
+    sizes: NDArray[np.int64]
+    errors: NDArray[np.float64]
+    history: Arrays
+    weights: Arrays
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    """`runs` goes by strategy and then by seed. `images` goes by user id."""
+
+    runs: dict[str, dict[int, Record]]
+    facts: dict[str, Any]
+    failures: list[dict[str, Any]]
+    images: dict[str, NDArray[np.uint8]]
+
+    @cached_property
+    def baseline(self) -> str:
+        """FedAvg if it is there, and else the first strategy."""
+        return next(
+            (name for name in self.runs if name.lower() in BASELINES), next(iter(self.runs))
+        )
+
+    @property
+    def first(self) -> Record:
+        return next(iter(self.runs[self.baseline].values()))
+
+    @cached_property
+    def unit(self) -> Unit:
+        return Unit.of(self.first.summary)
+
+    def values(self, strategy: str, statistic: str) -> NDArray[np.float64]:
+        return np.array([run.summary[statistic] for run in self.runs[strategy].values()])
+
+    def pooled(self, strategy: str, column: str) -> NDArray[Any]:
+        return np.concatenate([getattr(run, column) for run in self.runs[strategy].values()])
+
+    def pairs(self, strategy: str) -> list[tuple[Record, Record]]:
+        """Return the baseline's and this strategy's runs on the same seed and test users."""
+        theirs = self.runs[strategy]
+        return [
+            (run, theirs[seed])
+            for seed, run in self.runs[self.baseline].items()
+            if seed in theirs and np.array_equal(run.users, theirs[seed].users)
+        ]
+
+
+def read_study(folders: Sequence[Path]) -> Study:
+    """Runs of one strategy are pooled across folders, unless they were set up differently."""
+    summaries = {folder: read_json(folder / "summary.json") for folder in folders}
+    found: dict[str, list[tuple[Path, str, Record]]] = defaultdict(list)
+    images: dict[str, NDArray[np.uint8]] = {}
+    for folder, summary in summaries.items():
+        require_format(folder, summary.get("format"))
+        if summary.get("data_fingerprint") != summaries[folders[0]].get("data_fingerprint"):
+            raise InputError(f"{folder} and {folders[0]} were run on different data")
+        for record in _records(folder, summary["runs"]):
+            settings = record.summary["settings"] | {"seed": None}
+            setup = repr(
+                [settings, *(summary.get(k) for k in ("model", "model_fingerprint", "loss"))]
+            )
+            found[record.summary["strategy"]].append((folder, setup, record))
+        if (folder / IMAGES).exists():
+            with reading(folder / IMAGES), np.load(folder / IMAGES, allow_pickle=False) as saved:
+                owners, pixels = saved["users"], saved["images"]
+            images |= {user: pixels[owners == user] for user in np.unique(owners).tolist()}
+    if not found:
+        raise InputError(f"{folders[0]} holds no finished run")
+
+    runs: dict[str, dict[int, Record]] = defaultdict(dict)
+    for strategy, entries in found.items():
+        _, setups, records = zip(*entries, strict=True)
+        pooled = len(set(setups)) == 1 and len({it.summary["seed"] for it in records}) == len(
+            records
+        )
+        for folder, _, record in entries:
+            runs[strategy if pooled else f"{strategy} ({folder})"][record.summary["seed"]] = record
+    failures = [failure for summary in summaries.values() for failure in summary["failed"]]
+    models = ", ".join(dict.fromkeys(summary["model"] for summary in summaries.values()))
+    return Study(dict(runs), summaries[folders[0]] | {"model": models}, failures, images)
+
+
+def _records(folder: Path, runs: list[dict[str, Any]]) -> Iterable[Record]:
+    rows: dict[tuple[str, int], list[list[str]]] = defaultdict(list)
+    if runs:
+        with reading(path := folder / "users.csv"), path.open(encoding="utf-8", newline="") as file:
+            for strategy, seed, user, split, examples, _, error in csv.reader(file):
+                if split == TEST:
+                    rows[unescaped(strategy), int(seed)].append([unescaped(user), examples, error])
+    for run in runs:
+        if (key := (run["strategy"], run["seed"])) not in rows:
+            raise InputError(f"{folder / 'users.csv'} has no test users of {key[0]}, seed {key[1]}")
+        users, sizes, errors = zip(*rows[key], strict=True)
+        history, weights = (
+            _numbers(folder / run["folder"] / f"{it}.csv") for it in ("history", "weights")
+        )
+        yield Record(
+            run, np.array(users), np.array(sizes, int), np.array(errors, float), history, weights
+        )
+
+
+def _numbers(path: Path) -> Arrays:
+    """Read all columns but the first, which is text. A file that is not there has none."""
+    if not path.exists():
+        return {}
+    with reading(path), path.open(encoding="utf-8", newline="") as file:
+        _, *columns = zip(*csv.reader(file), strict=True)
+        return {
+            name: np.array([cell or "nan" for cell in cells], float) for name, *cells in columns
+        }

@@ -1,0 +1,45 @@
+"""Whether a command may carry on with the runs that a folder already holds."""
+
+from typing import Any
+
+from fedrobust.errors import InputError
+from fedrobust.settings import Settings
+
+Config = dict[str, Any]
+
+
+def merged(saved: Config, wanted: Config) -> Config:
+    """Return `wanted`, with the folder and shards of each run that was already begun.
+
+    Runs may be added and lengthened. Any other difference is refused, by name.
+    """
+    _require_same(saved["shared"], wanted["shared"], "")
+    runs = {(run["strategy"], run["seed"]): run for run in wanted["runs"]}
+    for old in saved["runs"]:
+        key, name = (old["strategy"], old["seed"]), f"{old['strategy']}, seed {old['seed']}"
+        if key not in runs:
+            asked = "; ".join(f"{strategy}, seed {seed}" for strategy, seed in runs)
+            raise InputError(f"it holds {name}, which is not among the runs asked for: {asked}")
+        new, before = runs[key], old["settings"]
+        rounds = new["settings"]["rounds"]
+        _require_same({"aggregator": old["aggregator"]}, new, f" of {name}")
+        if rounds > before["rounds"]:
+            if not Settings(**before).can_be_extended:
+                raise InputError(
+                    f"rounds of {name} was {before['rounds']} and is now {rounds}, but a cosine "
+                    "schedule or averaging ties every round to the total"
+                )
+            before = before | {"rounds": rounds}
+        _require_same(before, new["settings"], f" of {name}")
+        runs[key] = new | {"folder": old["folder"], "shards": old["shards"]}
+    return wanted | {"runs": list(runs.values())}
+
+
+def _require_same(before: Config, now: Config, owner: str) -> None:
+    changes = [
+        f"{key}{owner} was {value} and is now {now.get(key)}"
+        for key, value in before.items()
+        if now.get(key) != value
+    ]
+    if changes:
+        raise InputError("; ".join(changes))

@@ -1,0 +1,231 @@
+"""Carries out a list of runs, keeping their checkpoints, and lets none take the others down."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from rich.progress import MofNCompleteColumn, TaskID
+from torch import nn
+
+from fedrobust.data.federation import Federation
+from fedrobust.errors import DivergedError, FedrobustError, InputError
+from fedrobust.experiment import Callback, Experiment, RoundReport
+from fedrobust.files import WriteError
+from fedrobust.flower.nodes import Nodes
+from fedrobust.planning import Run
+from fedrobust.prediction import Interface
+from fedrobust.results.checkpoint import Arrays, as_array, as_facts, section
+from fedrobust.results.folder import LOGS, RunFiles, RunFolder
+from fedrobust.results.result import Failure, Outcome, Result
+from fedrobust.results.tensorboard import log_rounds
+from fedrobust.runtime.workers import Handler, Workers
+from fedrobust.strategies import describe
+from fedrobust.terminal import notices, progress_bar
+
+SECONDS_BETWEEN_CHECKPOINTS = 1.0
+# A worker sets its run up afresh for each stretch, so these are longer.
+SECONDS_PER_STRETCH = 4.0
+TRAINING_PER_CHECKPOINT_COST = 100
+
+# Gives the nodes among which a cohort is cut into this many shards.
+NodesFor = Callable[[int], Nodes]
+
+
+@dataclass(eq=False)
+class Task:
+    """A run and how far it has got. All state is here, so any worker can take it further."""
+
+    run: Run
+    module: nn.Module
+    shards: int
+    checkpoint: Arrays = field(default_factory=dict)
+    seconds: float = field(default_factory=lambda: SECONDS_BETWEEN_CHECKPOINTS)
+    seconds_to_save: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return f"{self.run.label}, seed {self.run.settings.seed}"
+
+    @property
+    def rounds_done(self) -> int:
+        return len(self.checkpoint.get("history/round", ()))
+
+    @property
+    def stretch(self) -> float:
+        """How long to train before the next checkpoint."""
+        return max(self.seconds, TRAINING_PER_CHECKPOINT_COST * self.seconds_to_save)
+
+
+def stretch_handler(nodes_for: NodesFor) -> Handler:
+    """Return the handler with which a worker takes a task one stretch further."""
+
+    def advance(task: Task) -> tuple[Arrays, str] | FedrobustError:
+        try:
+            experiment = Experiment(nodes_for(task.shards), task.module, task.run, task.checkpoint)
+            checkpoint = experiment.advance(task.stretch)
+        except FedrobustError as error:
+            return error
+        return checkpoint, experiment.participants.training_path
+
+    return advance
+
+
+class Runner:
+    """A lone run's error is raised. Among several, it is recorded and the others go on."""
+
+    def __init__(
+        self,
+        tasks: list[Task],
+        interface: Interface,
+        folder: RunFolder | None,
+        shared: dict[str, Any],
+        progress: bool = True,
+        tensorboard: bool = False,
+    ) -> None:
+        self._tasks, self._interface, self._folder = tasks, interface, folder
+        self._tensorboard = tensorboard
+        self._files: dict[Task, RunFiles] = {}
+        self._results: dict[Task, Result] = {}
+        self._failures: dict[Task, Failure] = {}
+        self._bar = progress_bar(MofNCompleteColumn(), visible=progress)
+        self._lines: dict[Task, TaskID] = {}
+        self._path_is_known = not progress
+        if folder:
+            self._files = dict(
+                zip(tasks, folder.adopt(shared, [*map(_config, tasks)]), strict=True)
+            )
+            for task in tasks:
+                self._pick_up(task)
+            folder.commit()
+
+    @property
+    def pending(self) -> list[Task]:
+        settled = self._results.keys() | self._failures.keys()
+        return [task for task in self._tasks if task not in settled]
+
+    @property
+    def outcome(self) -> Outcome:
+        results = [self._results[task] for task in self._tasks if task in self._results]
+        return Outcome(results, [self._failures[t] for t in self._tasks if t in self._failures])
+
+    def one_after_another(self, nodes_for: NodesFor, callbacks: Sequence[Callback] = ()) -> None:
+        for task in self.pending:
+            with self._isolating(task), self._bar:
+                experiment = Experiment(
+                    nodes_for(task.shards), task.module, task.run, task.checkpoint
+                )
+                self._announce(experiment.participants.training_path)
+                self._show(task, task.rounds_done)
+                watchers = [*callbacks, partial(self._show_round, task)]
+                while task not in self._results:
+                    seconds = task.stretch if self._folder else math.inf
+                    self._keep(task, experiment.advance(seconds, watchers), experiment.paused_at)
+            self._bar = progress_bar(MofNCompleteColumn(), visible=not self._bar.disable)
+
+    def side_by_side(self, workers: Workers) -> None:
+        queue = deque(self.pending)
+        for task in queue:
+            task.seconds = SECONDS_PER_STRETCH
+        with self._bar:
+            for task, answer in workers.work_through(queue):
+                with self._isolating(task):
+                    if isinstance(answer, FedrobustError):
+                        raise answer
+                    self._announce(answer[1])
+                    self._keep(task, answer[0], time.perf_counter())
+                    self._show(task, task.rounds_done)
+                    if task not in self._results:
+                        # The last few take turns, so that no worker is left idle at the end.
+                        (queue.append if len(queue) < len(workers) else queue.appendleft)(task)
+
+    def summarize(self, provenance: dict[str, Any]) -> None:
+        if self._folder and (self._results or (self._failures and self._folder.has_checkpoints)):
+            finished = (task for task in self._tasks if task in self._results)
+            results = {self._files[task].name: self._results[task] for task in finished}
+            self._folder.summarize(results, self.outcome.failures, provenance)
+
+    def report(self, data: Federation | None = None) -> None:
+        if self._folder and self._results:
+            from fedrobust.report.page import write_report
+            from fedrobust.report.samples import save_worst_images
+            from fedrobust.report.study import read_study
+
+            if data:
+                save_worst_images(data, self._results.values(), self._folder.path)
+            write_report(read_study([self._folder.path]), self._folder.path)
+
+    def _pick_up(self, task: Task) -> None:
+        task.shards, task.checkpoint = self._files[task].shards, self._files[task].load()
+        rounds = task.run.settings.rounds
+        if "failure" in task.checkpoint:
+            self._failures[task] = Failure(**as_facts(task.checkpoint["failure"]))
+        elif "summary" in task.checkpoint:
+            if as_facts(task.checkpoint["summary"])["settings"]["rounds"] == rounds:
+                self._finish(task)
+            elif not section(task.checkpoint, "strategy"):
+                raise InputError(f"cannot extend {task.name}: its strategy's state was not saved")
+
+    def _keep(self, task: Task, checkpoint: Arrays, since: float) -> None:
+        first_round, task.checkpoint = task.rounds_done + 1, checkpoint
+        if self._folder:
+            if self._tensorboard:
+                logs = self._folder.path / LOGS / self._files[task].path.name
+                log_rounds(logs, section(checkpoint, "history"), first_round)
+            self._files[task].save(checkpoint)
+        task.seconds_to_save = time.perf_counter() - since
+        if "summary" in checkpoint:
+            if failures := int(np.sum(checkpoint["history/users_failed"])):
+                message = f"{task.name}: left out {failures:,} NaN or infinite losses or updates"
+                notices.print(message, style="yellow")
+            self._finish(task)
+
+    def _finish(self, task: Task) -> None:
+        result = Result.from_checkpoint(task.checkpoint, task.module, self._interface)
+        if self._folder:
+            self._files[task].publish(result)
+        self._results[task] = result
+        task.checkpoint = {"history/round": result.history["round"]}
+
+    @contextmanager
+    def _isolating(self, task: Task) -> Iterator[None]:
+        try:
+            yield
+        except FedrobustError as error:
+            if len(self._tasks) == 1 or isinstance(error, WriteError):
+                raise
+            failure = Failure(task.run.label, task.run.settings.seed, str(error))
+            self._failures[task] = failure
+            # It would diverge again. Any other error may be mended, so that run is tried again.
+            if self._folder and isinstance(error, DivergedError):
+                self._files[task].save(task.checkpoint | {"failure": as_array(failure._asdict())})
+
+    def _announce(self, path: str) -> None:
+        if not self._path_is_known:
+            notices.print(f"Training path: {path}")
+        self._path_is_known = True
+
+    def _show_round(self, task: Task, report: RoundReport) -> None:
+        self._show(task, report.round)
+
+    def _show(self, task: Task, rounds: int) -> None:
+        if task not in self._lines:
+            total = task.run.settings.rounds
+            self._lines[task] = self._bar.add_task(task.name, total=total, completed=rounds)
+        self._bar.update(self._lines[task], completed=rounds)
+
+
+def _config(task: Task) -> dict[str, Any]:
+    label, rule, settings = task.run
+    return {
+        "strategy": label,
+        "seed": settings.seed,
+        "aggregator": describe(rule),
+        "settings": asdict(settings),
+        "shards": task.shards,
+    }

@@ -1,0 +1,96 @@
+"""What training minimises, and what counts as an error."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+LossFunction = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A user's `function(outputs, targets)`, or else cross-entropy or squared error.
+
+    Targets are class numbers, or floats for regression. A model with a single output is given
+    them as floats in the shape of that output, as `nn.BCEWithLogitsLoss` and `nn.MSELoss` expect.
+    """
+
+    function: LossFunction | None = None
+
+    @property
+    def is_default(self) -> bool:
+        return self.function is None
+
+    @property
+    def is_cross_entropy(self) -> bool:
+        function = self.function
+        if type(function) is nn.CrossEntropyLoss:
+            plain = function.weight is None and not function.label_smoothing
+            return plain and function.ignore_index < 0 and function.reduction != "sum"
+        return function is None or function is functional.cross_entropy
+
+    def to(self, device: torch.device) -> "Loss":
+        if isinstance(self.function, nn.Module):
+            return Loss(copy.deepcopy(self.function).to(device))
+        return self
+
+    def of_batch(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self.function is None:
+            return _default(outputs, targets, "mean")
+        return self.function(outputs, _fitted(targets, outputs)).mean()
+
+    def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return each example's loss, as if it were alone in its batch."""
+        if self.function is None:
+            return _default(outputs, targets, "none").flatten()
+        return torch.vmap(self.of_batch)(outputs[:, None], targets[:, None])
+
+    def is_a_mean(self, outputs: Tensor, targets: Tensor) -> bool:
+        """Whether a batch's loss is the mean of its examples', which class weights break."""
+        each = self.each(outputs, targets)
+        pairs = torch.stack([torch.arange(len(each)), torch.arange(len(each)).roll(1)], dim=1)
+        return all(
+            torch.allclose(self.of_batch(outputs[rows], targets[rows]), each[rows].mean(), 1e-4)
+            for rows in (slice(None), *pairs)
+        )
+
+    @cached_property
+    def threshold(self) -> float:
+        """Where a single output tips to class 1: at 0 for a logit, and at 0.5 for a probability."""
+        if self.function is None:
+            return 0.0
+        with suppress(Exception):  # nn.BCELoss refuses what is not a probability
+            loss, zero = self.to(torch.device("cpu")), torch.zeros(2, dtype=torch.int64)
+            if loss.of_batch(zero[:, None] - 1.0, zero) < loss.of_batch(zero[:, None] + 0.0, zero):
+                return 0.0
+        return 0.5
+
+
+def predictions(outputs: Tensor, threshold: float, regression: bool) -> Tensor:
+    if not _is_single(outputs):
+        return outputs.argmax(dim=1)
+    return outputs.flatten() if regression else (outputs.flatten() > threshold).long()
+
+
+def _is_single(outputs: Tensor) -> bool:
+    return outputs.shape[1:] in ((), (1,))
+
+
+def _fitted(targets: Tensor, outputs: Tensor) -> Tensor:
+    return targets.float().view(outputs.shape) if _is_single(outputs) else targets
+
+
+def _default(outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
+    if not _is_single(outputs):
+        return functional.cross_entropy(outputs, targets, reduction=reduction)
+    if targets.is_floating_point():
+        return functional.mse_loss(outputs, _fitted(targets, outputs), reduction=reduction)
+    return functional.binary_cross_entropy_with_logits(
+        outputs, _fitted(targets, outputs), reduction=reduction
+    )

@@ -1,0 +1,214 @@
+"""Checkpoints: whatever stops a run, carrying on gives the run that was not stopped."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from torch import nn
+
+import fedrobust as fr
+from benchmarks.kill_and_resume import differences
+from fedrobust.cli import main
+from fedrobust.results.folder import RunFolder
+from tests.helpers import flat, handwriting, quietly, random_federation, wait_until
+
+DATA = random_federation([1, 9, 20, 4, 33, 7, 12, 5, 16, 2, 25, 11])
+SMALL = ["--model", "linear", "--users-per-round", "4", "--strategy", "minmax"]
+pytestmark = pytest.mark.usefixtures("checkpoint_every_round")
+
+
+@pytest.fixture
+def checkpoint_every_round(monkeypatch, tmp_path):
+    monkeypatch.setattr("fedrobust.runner.SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("fedrobust.runner.TRAINING_PER_CHECKPOINT_COST", 0)
+    monkeypatch.setattr("fedrobust.runner.Runner.report", lambda *_: None)  # only to save time
+    monkeypatch.chdir(tmp_path)
+    np.savez("hand.npz", **handwriting())
+
+
+def interrupt_at(number):
+    def callback(report):
+        if report.round == number:
+            raise KeyboardInterrupt
+
+    return [callback]
+
+
+class Remembering(fr.Aggregator):
+    def weights(self, cohort):
+        self.state["calls"] = self.state.get("calls", 0) + 1
+        self.state["recent"] = np.r_[self.state.get("recent", 0), cohort.losses][-4:]
+        return cohort.sizes ** (self.state["calls"] / 5) + self.state["recent"].sum()
+
+
+class Hiding(fr.Aggregator):
+    calls = 0
+
+    def weights(self, cohort):
+        self.calls += 1
+        return cohort.sizes ** (self.calls / 5)
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "first_round"),
+    [
+        (fr.MinMax, {"server_optimizer": "adam"}, 5),
+        (fr.AFL, {"server_optimizer": "momentum", "average_last": 0.8, "user_dropout": 0.2}, 5),
+        (Remembering, {"validation_fraction": 0.1, "patience": 6, "evaluate_every": 1}, 5),
+        (Hiding, {}, 1),
+        (lambda: "flower.FedAdam", {}, 1),
+    ],
+)
+def test_an_interrupted_run_resumes_to_the_unbroken_result(rule, options, first_round):
+    model, seen = nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(0.2), nn.Linear(6, 3)), []
+    unbroken = quietly(DATA, model, rule(), rounds=8, out="a", **options)
+    with pytest.raises(KeyboardInterrupt):
+        quietly(DATA, model, rule(), rounds=8, out="b", callbacks=interrupt_at(5), **options)
+    resumed = quietly(
+        DATA, model, rule(), rounds=8, out="b", resume=True, callbacks=[seen.append], **options
+    )
+    assert seen[0].round == first_round
+    assert np.array_equal(flat(resumed.model), flat(unbroken.model))
+    assert resumed.history["round"].tolist() == unbroken.history["round"].tolist()
+    for name in ("users.csv", "runs/*/model.safetensors"):
+        assert next(Path("a").glob(name)).read_bytes() == next(Path("b").glob(name)).read_bytes()
+
+
+def test_a_finished_run_is_extended_and_not_redone():
+    options, seen = {"aggregator": "minmax", "server_optimizer": "yogi", "lr_schedule": "step"}, []
+    for rounds in (3, 3, 7):
+        longer = quietly(
+            DATA, rounds=rounds, out="o", resume=True, callbacks=[seen.append], **options
+        )
+    assert [report.round for report in seen] == list(range(1, 8))
+    assert np.array_equal(flat(longer.model), flat(quietly(DATA, rounds=7, **options).model))
+    assert json.loads(Path("o/summary.json").read_text())["runs"][0]["rounds"] == 7
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lr": 0.2}, "lr of fedavg, seed 0 was 0.1 and is now 0.2"),
+        ({"rounds": 2}, "rounds of fedavg, seed 0 was 3 and is now 2"),
+        ({"rounds": 9}, "cosine schedule"),
+        ({"seed": 1}, "holds fedavg, seed 0, which is not among"),
+        ({"model": "mlp"}, "model was linear and is now mlp"),
+        ({"loss": nn.CrossEntropyLoss(label_smoothing=0.1)}, "loss was None"),
+        ({"data": random_federation(DATA.sizes, seed=1)}, "data_fingerprint was"),
+        ({"resume": False}, "already holds a run"),
+    ],
+)
+def test_a_change_is_refused_by_name_and_touches_nothing(change, message):
+    options = {"data": DATA, "lr_schedule": "cosine", "out": "o", "resume": True}
+    quietly(**options)
+    before = snapshot("o")
+    with pytest.raises(fr.InputError, match=message):
+        quietly(**options | change)
+    assert snapshot("o") == before
+
+
+def test_a_checkpoint_that_is_damaged_newer_or_pickled_is_refused():
+    quietly(DATA, out="o")
+    path = next(Path("o").glob("runs/*/checkpoint.npz"))
+    arrays, whole = dict(np.load(path)), path.read_bytes()
+    for spoil, message in (
+        (lambda: path.write_bytes(whole[:-99]), "not a zip file"),
+        (lambda: np.savez(path, **arrays | {"format": 2}), "has format 2"),
+        (lambda: np.savez(path, **arrays | {"summary": np.array({})}), "allow_pickle=False"),
+    ):
+        spoil()
+        with pytest.raises(fr.InputError, match=f"checkpoint.npz.*{message}"):
+            quietly(DATA, out="o", resume=True)
+
+
+def test_two_processes_cannot_write_to_one_folder():
+    with RunFolder(Path("o")):
+        command = [sys.executable, "-m", "fedrobust", "sweep", "--data", "hand.npz", "--out", "o"]
+        second = subprocess.run(command, capture_output=True, text=True)
+    assert (second.returncode, second.stderr) == (2, "error: another process is writing to o\n")
+
+
+def test_a_disk_that_fills_gives_a_clear_error_and_keeps_the_last_checkpoint():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill(report):
+        if report.round == 4:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+
+    try:
+        with pytest.raises(
+            fr.FedrobustError, match=r"cannot write .*checkpoint.npz: File too large"
+        ):
+            quietly(DATA, "mlp", "minmax", rounds=6, out="o", callbacks=[fill])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in Path("o").glob("runs/*/*")] == ["checkpoint.npz"]
+    seen = []
+    resumed = quietly(
+        DATA, "mlp", "minmax", rounds=6, out="o", resume=True, callbacks=[seen.append]
+    )
+    assert seen[0].round == 4
+    assert np.array_equal(flat(resumed.model), flat(quietly(DATA, "mlp", "minmax", rounds=6).model))
+
+
+def test_sigkill_at_seeded_moments_and_during_a_write(tmp_path):
+    flags = ["--data", "hand.npz", "--users-per-round", "4", "--workers", "0", "--rounds", "300"]
+    assert differences(flags, 3, tmp_path) == []
+
+
+@pytest.mark.parametrize(("stop", "seeds"), [(signal.SIGINT, "1"), (signal.SIGTERM, "1 2")])
+def test_a_signal_stops_the_workers_and_leaves_a_run_that_resumes(stop, seeds):
+    flags = [
+        "--data",
+        "hand.npz",
+        *SMALL,
+        "--seed",
+        *seeds.split(),
+        "--preset",
+        "paper",
+        "--out",
+        "o",
+    ]
+    flags += ["--rounds", "1000000"]
+    with subprocess.Popen(
+        [
+            sys.executable,
+            Path(__file__).parents[1] / "simulations/emnist.py",
+            *flags,
+            "--workers",
+            "2",
+        ],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background jobs inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as script:
+        wait_until(lambda: list(Path("o").glob("runs/01*/checkpoint.npz")))
+        children = psutil.Process(script.pid).children(recursive=True)
+        os.kill(script.pid, stop)
+        said = script.stderr.read()
+    assert ("Traceback" in said, "--out o --resume" in said) == (False, True)
+    assert (script.returncode, len(children) > 2) == (128 + stop, True)
+    alive = psutil.wait_procs(children, timeout=20)[1]
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+    def stop_at_once(_, task, report):
+        seen.append(report.round)
+        raise KeyboardInterrupt
+
+    seen = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fedrobust.runner.Runner._show_round", stop_at_once)
+        assert main(["run", *flags, "--workers", "0", "--resume"]) == 130
+    assert seen[0] > 1

@@ -1,0 +1,220 @@
+"""Users' own models, losses and local optimisers, against `torch.optim.SGD` in float64."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+from torch import nn
+from torch.nn import functional
+
+import fedrobust as fr
+from benchmarks.zoo import ZOO, example
+from fedrobust.models.state import read_state
+from fedrobust.randomness import fold_in, uniform
+from fedrobust.training import augmentation
+from fedrobust.training.choice import choose_path
+from fedrobust.training.cpu.path import NumbaPath
+from fedrobust.training.loop import LoopPath
+from fedrobust.training.vmapped import VmappedPath
+from tests.helpers import (
+    DEVICE,
+    assert_matches_textbook,
+    build_path,
+    flat,
+    handwriting,
+    quietly,
+    random_federation,
+    schedule_for,
+)
+
+SIZES = [2, 8, 10, 19, 4]
+EVERYTHING = {"momentum": 0.8, "weight_decay": 0.1, "proximal_mu": 0.5, "clip_norm": 0.7}
+
+
+@pytest.mark.parametrize("step", [{}, EVERYTHING], ids=["plain", "everything"])
+@pytest.mark.parametrize("name", [name for name in ZOO if "dropout" not in name])
+def test_the_chosen_path_matches_a_plain_loop(name, step):
+    module, data = example(name, 8, SIZES)
+    path, reasons = build_path(choose_path, module, data, 8, device=DEVICE)
+    assert "fused" in path.name or reasons
+    assert_matches_textbook(path, module, data, schedule_for(data, 8, 2, 0.05, **step), 1e-4)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_each_model_learns_and_repeats_whatever_the_global_seed(name):
+    module, data = example(name, 8, [30] * 8)
+    results = []
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        results.append(
+            quietly(data, module, rounds=12, lr=0.5 if "LSTM" in name else 0.2, batch_size=8)
+        )
+    assert np.array_equal(flat(results[0].model), flat(results[1].model))
+    assert results[0].users["loss"].mean() < 0.9 * np.log(5)
+    assert ("as dropout does" in results[0].summary["training_path"]) == ("dropout" in name)
+    wrong = results[0].predict(data.features) != data.labels
+    assert results[0].users["error"] == pytest.approx(wrong.reshape(8, 30).mean(axis=1))
+
+
+@pytest.fixture(params=["loop", "batched", "numba", "triton"])
+def build(request):
+    kinds = {"loop": LoopPath, "batched": VmappedPath, "numba": NumbaPath}
+    kind = kinds.get(request.param) or pytest.importorskip("fedrobust.training.gpu.path").TritonPath
+    device = "cpu" if kind is NumbaPath else DEVICE
+    return lambda module, data: build_path(kind, module, data, 8, device=device, cohort=3)
+
+
+@pytest.mark.parametrize("option", EVERYTHING)
+def test_each_local_option_on_each_path(build, option):
+    module, data = example("MLP", 8, [1, *SIZES])
+    schedule = schedule_for(data, 8, **{option: EVERYTHING[option]})
+    assert_matches_textbook(build(module, data), module, data, schedule)
+
+
+def test_each_users_own_update_on_each_path(build):
+    module, data = example("MLP", 8, SIZES)
+    data.features[data.offsets[1]] = np.nan
+    path, schedule, weights = build(module, data), schedule_for(data, 8), np.arange(1.0, 6)
+    each, summed = (path.train(read_state(module), schedule, it) for it in (None, weights))
+    assert each.failed.tolist() == summed.failed.tolist() == [False, True, False, False, False]
+    assert weights @ each.change.parameters == pytest.approx(summed.change.parameters, abs=1e-6)
+
+
+def focal(logits, labels):
+    losses = functional.cross_entropy(logits, labels, reduction="none")
+    return (losses * (1 - torch.exp(-losses)) ** 2).mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (nn.CrossEntropyLoss(), "fused"),
+        (focal, "batched"),
+        (nn.CrossEntropyLoss(label_smoothing=0.2), "batched"),
+        (nn.CrossEntropyLoss(reduction="sum"), "loop"),
+        (nn.CrossEntropyLoss(torch.tensor([1, 1, 1, 1, 1.01])), "loop"),
+        (lambda logits, labels: focal(logits, labels) + logits.std(), "loop"),
+    ],
+)
+def test_a_loss_is_batched_only_if_it_is_a_mean_over_examples(loss, expected):
+    module, data = example("MLP", 8, SIZES)
+    path, _ = build_path(choose_path, module, data, 8, device=DEVICE, loss=loss)
+    assert expected in path.name
+    exact = copy.deepcopy(loss).double() if isinstance(loss, nn.Module) else loss
+    assert_matches_textbook(path, module, data, schedule_for(data, 8, lr=0.02), loss=exact)
+
+    result = quietly(data, module, users_per_round=2, loss=loss)
+    rows = data.rows(np.array([3]))
+    wanted = loss(result.outputs(data.features[rows]), torch.from_numpy(data.labels[rows]))
+    assert result.users["loss"][3] == pytest.approx(wanted.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("last", "loss"),
+    [(nn.Identity(), None), (nn.Flatten(0), nn.BCEWithLogitsLoss()), (nn.Sigmoid(), nn.BCELoss())],
+)
+def test_a_single_output_is_the_same_classifier_as_a_logit_or_a_probability(last, loss):
+    data = random_federation([20] * 8, classes=2)
+    torch.manual_seed(0)
+    layer = nn.Linear(6, 1)
+    result = quietly(data, nn.Sequential(layer, last), loss=loss, rounds=1, batch_size=20, lr=1)
+    rows = data.rows(result.weights["user"])
+    x, y = torch.from_numpy(data.features), torch.from_numpy(data.labels)
+    functional.binary_cross_entropy_with_logits(layer(x[rows])[:, 0], y[rows].float()).backward()
+    torch.optim.SGD(layer.parameters(), 1).step()
+    assert flat(result.model) == pytest.approx(flat(layer), abs=1e-6)
+    wrong = (layer(x)[:, 0] > 0) != y
+    assert result.users["error"] == pytest.approx(wrong.view(8, 20).double().mean(1).numpy())
+
+
+def test_regression_reaches_least_squares_and_reports_absolute_errors():
+    random = np.random.default_rng(0)
+    x, users = random.normal(size=(240, 3)), np.arange(240) // 30
+    data = fr.Federation.from_arrays(x, y := x @ [1, -2, 0.5] + random.normal(size=240), users)
+    result = quietly(data, "linear", rounds=60, batch_size=30, lr=0.2)
+    rows = data.rows(result.weights["user"])
+    best = np.linalg.lstsq(x[rows], y[rows])[0]
+    assert flat(result.model) == pytest.approx(best, abs=1e-4)
+    assert result.users["error"] == pytest.approx(
+        np.abs(x @ best - y).reshape(8, 30).mean(1), abs=1e-4
+    )
+
+
+def test_a_token_outside_the_embedding_is_refused():
+    module, data = example("embedding and LSTM", 8, SIZES)
+    data.features[7, 3] = 50
+    with pytest.raises(fr.InputError, match="tokens 0 to 50"):
+        quietly(data, module, users_per_round=2)
+
+
+def test_bytes_reach_an_embedding_unscaled_and_lazy_layers_are_seeded():
+    _, data = example("embedding and LSTM", 8, SIZES)
+    owners = np.repeat(data.users, data.sizes)
+    module = nn.Sequential(nn.Embedding(50, 4), nn.Flatten(), nn.LazyLinear(5))
+    wide, narrow = (
+        quietly(fr.Federation.from_arrays(x, data.labels, owners), module, users_per_round=2)
+        for x in (data.features, data.features.astype(np.uint8))
+    )
+    assert np.array_equal(flat(wide.model), flat(narrow.model))
+
+
+class CountingSteps(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, x):
+        self.steps += self.training
+        return super().forward(x)
+
+
+def steps_taken(**options):
+    totals, data = [0], random_federation([40, 40])
+    watch = [lambda report: totals.append(report.model.steps.item())]
+    fixed = {"rounds": 800, "users_per_round": 1, "batch_size": 10}
+    result = quietly(data, CountingSteps(), callbacks=watch, **fixed | options)
+    return np.diff(totals), result
+
+
+def test_step_caps_stragglers_and_dropout_are_seeded_and_as_frequent_as_asked():
+    assert set(steps_taken(rounds=2, local_epochs=3, max_local_steps=7)[0]) == {7}
+    steps, result = steps_taken(stragglers=0.5, user_dropout=0.2)
+    assert np.array_equal(steps[:40], steps_taken(stragglers=0.5, user_dropout=0.2, rounds=40)[0])
+    shares = np.bincount(steps.astype(int)) / 800
+    assert shares == pytest.approx([0.2, 0.4 / 3, 0.4 / 3, 0.4 / 3, 0.4], abs=0.04)
+    assert np.array_equal(result.history["users_dropped"], steps == 0)
+
+
+def test_augmentation_warps_as_scipy_does_and_not_by_who_else_is_staged(monkeypatch):
+    data = random_federation([3, 9, 5], (1, 9, 9))
+    source = build_path(LoopPath, nn.Flatten(), data, 4).examples
+    monkeypatch.setitem(augmentation.STAGED_BYTES, "cpu", 0)
+    augmenter, schedule = augmentation.Augmenter(source, 12), schedule_for(data, 4)
+    seen = []
+    for users, part in augmenter.stage(schedule, schedule.keys, 0.1):
+        seen.append(users)
+        last = len(part.steps) - 1
+        staged = part.rows[part.first_batches[last], 0]
+        row = schedule.rows[schedule.first_batches[users][last], 0]
+        draws = uniform(fold_in(fold_in(schedule.keys[users][[last]], 0), np.arange(6)))
+        matrix = np.eye(3, 2) + (draws.reshape(3, 2) - 0.5) * 0.1 * 12**0.5
+        down, across = (np.mgrid[:9, :9] - 4) / 4.5
+        x, y = np.moveaxis(np.dstack([across, down, np.ones((9, 9))]) @ matrix, 2, 0) * 4.5 + 4
+        wanted = ndimage.map_coordinates(data.features[row, 0], [y, x], order=1, mode="nearest")
+        assert augmenter.staged.features[staged, 0].numpy() == pytest.approx(wanted, abs=1e-4)
+        assert augmenter.staged.labels[staged] == data.labels[row]
+    assert seen == [slice(0, 2), slice(2, 3)]
+
+
+@pytest.mark.parametrize("rule", ["fedavg", "median"])
+def test_vanishing_augmentation_gives_the_plain_run(rule, monkeypatch):
+    monkeypatch.setitem(augmentation.STAGED_BYTES, "cpu", 0)
+    arrays = handwriting()
+    data = fr.Federation.from_arrays(arrays["images"][:, None], arrays["labels"], arrays["writer"])
+    plain, slight, strong = (
+        flat(quietly(data, "linear", rule, augment=it).model) for it in (0, 1e-9, 0.1)
+    )
+    assert slight == pytest.approx(plain, abs=1e-5)
+    assert strong != pytest.approx(plain, abs=1e-3)
