@@ -67,7 +67,7 @@ def race(name: str, width: int, rounds: int) -> tuple[float, float, str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", nargs="+", type=int, default=[16, 128])
+    parser.add_argument("--width", nargs="+", type=int, default=[16, 64, 128])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="", help="only the models whose name contains this")
     flags = parser.parse_args()

@@ -57,7 +57,7 @@ def main() -> None:
         for count in (1, 2)
     )
     print(
-        f"the paper's round: {1000 * one:.0f} ms on one worker, {1000 * two:.0f} on two, {one / two:.2f}x"
+        f"paper round: {1000 * one:.0f} ms on one worker, {1000 * two:.0f} on two, {one / two:.2f}x"
     )
 
 

@@ -21,7 +21,21 @@ def test_a_sweep_reports_a_diverged_run_and_then_does_only_what_is_missing(
 ):
     monkeypatch.chdir(tmp_path)
     np.savez("hand.npz", **handwriting())
-    flags = "sweep --data hand.npz --model mlp --rounds 6 --lr 0.01 --preset paper --out o".split()
+    flags = [
+        "sweep",
+        "--data",
+        "hand.npz",
+        "--model",
+        "mlp",
+        "--rounds",
+        "6",
+        "--lr",
+        "0.01",
+        "--preset",
+        "paper",
+        "--out",
+        "o",
+    ]
     flags += ["--strategy", "fedavg", "superquantile", "tilted:lr=1e25", "--vary", "theta=0.3,0.6"]
     assert main([*flags, "--seed", "1"]) == 1
     printed = capsys.readouterr()
@@ -46,7 +60,20 @@ def test_an_exception_ends_only_its_own_runs_and_is_shown_once(tmp_path, monkeyp
     rule = (
         "import fedrobust\nclass Mine(fedrobust.Aggregator):\n    weights = lambda _, it: it.{}\n"
     )
-    flags = "sweep --data hand.npz --model linear --rounds 2 --seed 1 2 --out o".split()
+    flags = [
+        "sweep",
+        "--data",
+        "hand.npz",
+        "--model",
+        "linear",
+        "--rounds",
+        "2",
+        "--seed",
+        "1",
+        "2",
+        "--out",
+        "o",
+    ]
     flags += ["--strategy", "mine.py:Mine", "fedavg"]
     Path("mine.py").write_text(rule.format("typo"))
     assert main(flags) == 1

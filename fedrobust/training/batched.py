@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fedrobust.data.federation import concatenated_ranges
 from fedrobust.models.state import ModelState
+from fedrobust.randomness import fold_in
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.path import CohortUpdate, TrainingPath
 from fedrobust.training.schedule import Schedule
@@ -19,7 +20,7 @@ from fedrobust.training.threads import map_in_order
 
 # Takes rows and example rates, both (users, batch), and moves that many leading parameter rows.
 Step = Callable[[torch.Tensor, torch.Tensor], None]
-_Moments = list[tuple[torch.Tensor, torch.Tensor]]
+_Moments = list[tuple[torch.Tensor, ...]]
 
 GPU_BYTES_PER_GROUP = 1 << 30
 LARGEST_GROUP = 1024
@@ -44,6 +45,8 @@ class BatchedPath(TrainingPath):
     """
 
     workspaces: list[Workspace]
+    # Where a path with one workspace wants each user's key for the coming step.
+    step_keys: torch.Tensor | None = None
 
     @abstractmethod
     def pack(self, flat: torch.Tensor) -> torch.Tensor:
@@ -67,11 +70,15 @@ class BatchedPath(TrainingPath):
         group_of_batch = np.repeat(np.arange(len(order)) // capacity, steps)
         moment = group_of_batch * steps[0] + step_of_batch
         batches = concatenated_ranges(schedule.first_batches[order], steps)
-        batches = batches[np.argsort(moment, kind="stable")]
+        batches = batches[by_moment := np.argsort(moment, kind="stable")]
         active = np.unique(moment, return_counts=True)[1].tolist()
         rows = self._on_device(schedule.rows[batches]).split(active)
         rates = self._on_device(schedule.example_rates()[batches]).split(active)
-        moments = zip(rows, rates, strict=True)
+        columns = [rows, rates]
+        if self.step_keys is not None:
+            keys = fold_in(np.repeat(schedule.keys[order], steps), step_of_batch)[by_moment]
+            columns.append(self._on_device(keys.astype(np.int32)).split(active))
+        moments = zip(*columns, strict=True)
         start = self.pack(self._on_device(state.parameters))
         failed = np.zeros(len(order), bool)
         each = np.empty((len(order) if weights is None else 0, len(state.parameters)), np.float32)
@@ -109,19 +116,26 @@ class BatchedPath(TrainingPath):
         self, space: Workspace, moments: _Moments, start: torch.Tensor, step: LocalStep
     ) -> None:
         if step.is_plain:
-            for rows, rates in moments:
-                space.step(rows, rates)
+            for moment in moments:
+                self._step_once(space, *moment)
             return
         # The paths take plain steps in place, so the gradient is read off from the move.
         group = space.parameters[: len(moments[0][0])]
         saved, velocities = torch.empty_like(group), torch.zeros_like(group)
-        for rows, rates in moments:
-            users = len(rows)
+        for moment in moments:
+            users = len(moment[0])
             parameters, before = group[:users], saved[:users].copy_(group[:users])
-            space.step(rows, rates)
+            self._step_once(space, *moment)
             descent = torch.sub(before, parameters, out=parameters)
             step.finish([before], [descent], [start], [velocities[:users]])
             self.overwrite(parameters, before)
+
+    def _step_once(
+        self, space: Workspace, rows: torch.Tensor, rates: torch.Tensor, *keys: torch.Tensor
+    ) -> None:
+        if self.step_keys is not None:
+            self.step_keys[: len(rows)] = keys[0]
+        space.step(rows, rates)
 
     def _on_device(self, array: NDArray[np.generic]) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)

@@ -63,7 +63,8 @@ def check_against_loop(path: TrainingPath, workload: Workload) -> None:
     reference = LoopPath(replace(workload, precision="float32"))
 
     def outcomes(trainer: TrainingPath) -> list[torch.Tensor]:
-        change = trainer.train(state, schedule, weights).change.parameters
+        with trainer.without_dropout():
+            change = trainer.train(state, schedule, weights).change.parameters
         rows = torch.from_numpy(schedule.rows[0]).to(trainer.device)
         logits = torch.cat([chunk.cpu().clone() for chunk in trainer.logits(state, rows)])
         return [*unflatten(torch.from_numpy(change), trainable(workload.module).values()), logits]

@@ -1,17 +1,22 @@
 """The reference path: plain PyTorch, one user after another. It trains any model."""
 
 import copy
-from contextlib import suppress
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from fedrobust.models.state import ModelState, read_state, trainable, write_state
-from fedrobust.training.local_step import LocalStep
+from fedrobust.models.state import ModelState, flatten, trainable, unflatten, write_state
+from fedrobust.training.local_step import LocalStep, Tensors
 from fedrobust.training.path import BatchNorm, CohortUpdate, TrainingPath, Workload, own_generator
 from fedrobust.training.schedule import Schedule
+
+NUMBERS_PER_FETCH = 1 << 17
+_Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
 
 
 class LoopPath(TrainingPath):
@@ -40,54 +45,84 @@ class LoopPath(TrainingPath):
     def train(
         self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64] | None
     ) -> CohortUpdate:
+        write_state(self.module.train(), state)
+        parameters: Tensors = list(trainable(self.module).values())
+        values = [parameter.detach() for parameter in parameters]
+        starts = [value.clone() for value in values]
+        first_buffers = [buffer.clone() for buffer in self.module.buffers()]
+        moved = flatten(values, torch.float32)
+        moved_parts = unflatten(moved, values)
+
         users = len(schedule.steps)
         leading = (users,) if weights is None else ()
-        total = ModelState._make(np.zeros((*leading, len(part)), part.dtype) for part in state)
+        total, drifts = (
+            moved.new_zeros(*leading, len(moved)),
+            np.zeros((*leading, len(state.buffers))),
+        )
         failed = np.zeros(users, bool)
         rows = torch.from_numpy(schedule.rows).to(self.device).split(schedule.steps.tolist())
         counts = np.split(schedule.counts, schedule.first_batches[1:])
-        self.module.train()
         with own_generator(self.device) as generator:
             for user in range(users):
-                write_state(self.module, state)
                 generator.manual_seed(int(schedule.keys[user]))
-                self._take_steps(rows[user], counts[user].tolist(), schedule.step)
-                change = _change(state, read_state(self.module))
-                failed[user] = not all(np.isfinite(part).all() for part in change)
-                if failed[user]:
+                batches = self._batches(rows[user], counts[user].tolist())
+                self._take_steps(parameters, starts, batches, schedule.step)
+                for value, start, part in zip(values, starts, moved_parts, strict=True):
+                    torch.sub(value, start, out=part)
+                drift = self._drift(state.buffers, first_buffers)
+                torch._foreach_copy_(values, starts)
+                if not (math.isfinite(moved.sum()) and np.isfinite(drift).all()):
+                    failed[user] = True
                     continue
-                for into, part in zip(total, change, strict=True):
-                    if weights is None:
-                        into[user] = part
-                    else:
-                        into += float(weights[user]) * part
-        return CohortUpdate(total, failed)
-
-    def _take_steps(self, batches: torch.Tensor, counts: list[int], step: LocalStep) -> None:
-        parameters: list[torch.Tensor] = list(trainable(self.module).values())
-        if not step.is_plain:
-            as_rows = [parameter.detach()[None] for parameter in parameters]
-            starts, velocities = [row.clone() for row in as_rows], [0 * row for row in as_rows]
-        for batch, count in zip(batches, counts, strict=True):
-            with self.autocast():
-                outputs = self.module(self.examples.inputs(batch[:count]))
-            loss = self.loss.of_batch(outputs.float(), self.examples.targets(batch[:count]))
-            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-            with torch.no_grad():
-                if step.is_plain:
-                    torch._foreach_add_(parameters, gradients, alpha=-step.lr)
+                if weights is None:
+                    total[user], drifts[user] = moved, drift
                 else:
-                    descents = [part[None] for part in torch._foreach_mul(gradients, step.lr)]
-                    step.finish(as_rows, descents, starts, velocities)
-            if count == 1:
+                    total.add_(moved, alpha=weights[user])
+                    drifts += weights[user] * drift
+        return CohortUpdate(ModelState(total.cpu().numpy(), drifts), failed)
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def _drift(self, before: NDArray[np.float64], starts: Tensors) -> NDArray[np.float64]:
+        """Return how the buffers have changed, and put them back."""
+        if not starts:
+            return before
+        buffers = [buffer.detach() for buffer in self.module.buffers()]
+        after = flatten(buffers, torch.float64).cpu().numpy()
+        torch._foreach_copy_(buffers, starts)
+        # A constant buffer may be infinite, as an attention mask is.
+        return np.where(after == before, 0, after - before)
+
+    def _batches(self, rows: torch.Tensor, counts: list[int]) -> _Batches:
+        """Fetch several batches at a time, which costs little more than one."""
+        sizes = iter(counts)
+        for part in rows.split(
+            1 + NUMBERS_PER_FETCH // (rows.shape[1] * self.examples.factor.numel())
+        ):
+            fetched = self.examples.inputs(part), self.examples.targets(part)
+            for inputs, targets, count in zip(*fetched, sizes, strict=False):
+                # A copy, because a model may change its inputs in place.
+                yield inputs[:count].clone(), targets[:count]
+
+    def _take_steps(
+        self, parameters: Tensors, starts: Tensors, batches: _Batches, step: LocalStep
+    ) -> None:
+        values = [parameter.detach() for parameter in parameters]
+        if not step.is_plain:
+            values = [value[None] for value in values]
+            velocities = [torch.zeros_like(value) for value in values]
+        precision = self.autocast() if self.precision == "bf16" else nullcontext()
+        for inputs, targets in batches:
+            with precision:
+                outputs = self.module(inputs)
+            loss = self.loss.of_batch(outputs.float(), targets)
+            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            if step.is_plain:
+                torch._foreach_add_(values, gradients, alpha=-step.lr)
+            else:
+                descents = [part[None] for part in torch._foreach_mul(gradients, step.lr)]
+                step.finish(values, descents, starts, velocities)
+            if len(inputs) == 1:
                 self.module.train()  # undoes the hook below
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def _change(before: ModelState, after: ModelState) -> ModelState:
-    # A constant buffer may be infinite, as an attention mask is.
-    drift = np.where(after.buffers == before.buffers, 0, after.buffers - before.buffers)
-    return ModelState(after.parameters - before.parameters, drift)
 
 
 def _use_running_statistics_for_one_value(part: BatchNorm, inputs: tuple[torch.Tensor]) -> None:

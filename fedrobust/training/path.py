@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from fedrobust.models.state import ModelState, write_state
 from fedrobust.training.examples import Examples
@@ -46,6 +47,13 @@ class CohortUpdate(NamedTuple):
     failed: NDArray[np.bool_]
 
 
+class _NoDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.lstm and not torch.is_tensor(args[1]):
+            args = (*args[:5], 0.0, *args[6:])
+        return args[0] if func is nn.functional.dropout else func(*args, **kwargs or {})
+
+
 class TrainingPath(ABC):
     name: str
 
@@ -55,6 +63,9 @@ class TrainingPath(ABC):
         self.loss = workload.loss.to(self.device)
         # A copy, so that a path that fails halfway leaves the model whole for the next.
         self.module = copy.deepcopy(workload.module).to(self.device)
+        for part in self.module.modules():
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+                part.sparse = False  # the same step, and every local option can take it
         self.precision = "bf16" if workload.precision == "bf16" else "float32"
 
     @abstractmethod
@@ -71,6 +82,10 @@ class TrainingPath(ABC):
             with torch.no_grad(), self.autocast():
                 logits = self.module(self.examples.inputs(chunk))
             yield logits.float()
+
+    def without_dropout(self) -> AbstractContextManager[object]:
+        """Paths draw their masks differently, so they can only be compared without."""
+        return _NoDropout()
 
     def autocast(self) -> AbstractContextManager[object]:
         enabled = self.precision == "bf16"

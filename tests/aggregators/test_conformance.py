@@ -48,7 +48,7 @@ def counting(self, cohort):
 
 
 def noting(self, cohort):
-    self.state["seen"] = {user: 1 for user in cohort.users}
+    self.state["seen"] = dict.fromkeys(cohort.users, 1)
     return cohort.sizes
 
 

@@ -60,7 +60,8 @@ def lose_a_node(report):
 
 def run(name, **options):
     keep = lambda it: models.update({f"{name}{it.round}": it.model[1].weight.detach().numpy()})
-    fr.simulate(data, model, "minmax", rounds=5, callbacks=[keep, *options.pop("then", [])], **options)
+    callbacks = [keep, *options.pop("then", [])]
+    fr.simulate(data, model, "minmax", rounds=5, callbacks=callbacks, **options)
 
 run("here", workers=0)
 run("cluster", ray_address=address)

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from scipy import ndimage
+from scipy import ndimage, stats
 from torch import nn
 from torch.nn import functional
 
@@ -53,7 +53,8 @@ def test_each_model_learns_and_repeats_whatever_the_global_seed(name):
         )
     assert np.array_equal(flat(results[0].model), flat(results[1].model))
     assert results[0].users["loss"].mean() < 0.9 * np.log(5)
-    assert ("as dropout does" in results[0].summary["training_path"]) == ("dropout" in name)
+    in_the_loop = name in ("ConvNet with BatchNorm", "transformer with dropout")
+    assert results[0].summary["training_path"].startswith("per-user loop") == in_the_loop
     wrong = results[0].predict(data.features) != data.labels
     assert results[0].users["error"] == pytest.approx(wrong.reshape(8, 30).mean(axis=1))
 
@@ -63,7 +64,7 @@ def build(request):
     kinds = {"loop": LoopPath, "batched": VmappedPath, "numba": NumbaPath}
     kind = kinds.get(request.param) or pytest.importorskip("fedrobust.training.gpu.path").TritonPath
     device = "cpu" if kind is NumbaPath else DEVICE
-    return lambda module, data: build_path(kind, module, data, 8, device=device, cohort=3)
+    return lambda module, data: build_path(kind, module, data, 8, device=device, cohort=4)
 
 
 @pytest.mark.parametrize("option", EVERYTHING)
@@ -80,6 +81,55 @@ def test_each_users_own_update_on_each_path(build):
     each, summed = (path.train(read_state(module), schedule, it) for it in (None, weights))
     assert each.failed.tolist() == summed.failed.tolist() == [False, True, False, False, False]
     assert weights @ each.change.parameters == pytest.approx(summed.change.parameters, abs=1e-6)
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_a_deep_two_way_lstm_is_batched_and_right(batch_first):
+    class Deep(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(
+                3, 4, 2, bias=batch_first, batch_first=batch_first, bidirectional=True
+            )
+            self.out = nn.Linear(8 + 32, 3)
+
+        def forward(self, x):
+            outputs, ends = self.lstm(x if batch_first else x.transpose(0, 1))
+            ends = torch.cat(ends).transpose(0, 1).flatten(1)
+            return self.out(torch.cat([outputs.select(int(batch_first), 1), ends], dim=1))
+
+    torch.manual_seed(0)
+    module, data = Deep(), random_federation(SIZES, (4, 3))
+    assert_matches_textbook(
+        build_path(VmappedPath, module, data, 8), module, data, schedule_for(data, 8)
+    )
+
+
+def test_batched_dropout_is_independent_across_units_users_and_steps_whoever_shares_the_group():
+    class Counting(nn.Module):
+        """With a rate of 1, a step lowers each weight by its unit's factor."""
+
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(20_000))
+
+        def forward(self, x):
+            return functional.dropout(self.weight.expand(len(x), -1), 0.25, self.training).sum(1)
+
+    def kept(sizes, cohort):
+        module, data = Counting(), random_federation(sizes, classes=2)
+        path = build_path(
+            VmappedPath, module, data, 1, cohort=cohort, loss=lambda out, _: out.mean()
+        )
+        update = path.train(read_state(module), schedule_for(data, 1, lr=1), None)
+        return -0.75 * update.change.parameters
+
+    counts = kept([1, 1, 4, 1, 1], cohort=5)
+    assert np.array_equal(counts[:3], kept([1, 1, 4], cohort=4))
+    assert np.unique(counts[0]) == pytest.approx([0, 1])
+    shares = np.bincount(counts[2].round().astype(int)) / 20_000
+    assert shares == pytest.approx(stats.binom.pmf(range(5), 4, 0.75), abs=0.012)
+    assert np.corrcoef([*counts, np.roll(counts[0], 1)]) == pytest.approx(np.eye(6), abs=0.03)
 
 
 def focal(logits, labels):

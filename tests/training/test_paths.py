@@ -68,7 +68,9 @@ def hooked():
 
 @pytest.mark.parametrize("kind", [LoopPath, VmappedPath, NumbaPath])
 @pytest.mark.parametrize("name", ["convnet", "linear", "mlp"])
-def test_two_epochs_with_short_batches_and_one_example_users(kind, name):
+def test_two_epochs_with_short_batches_and_one_example_users(kind, name, monkeypatch):
+    monkeypatch.setattr("fedrobust.training.vmapped.FEWEST_USERS_ON_CPU", 1)
+    monkeypatch.setattr("fedrobust.training.vmapped.MOST_ACTIVATION_BYTES_ON_CPU", 1 << 30)
     module = build_model(name, (1, 28, 28), 62, seed=0)
     # With this seed, no pooling window or ReLU is so near a tie that rounding could tip it.
     data = random_federation([1, 4, 5, 11, 1], (1, 28, 28), 62, seed=21)
@@ -129,15 +131,16 @@ def test_kernels_with_one_wrong_bias_are_set_aside(monkeypatch):
     ]
 
 
-def test_dropout_repeats_and_leaves_the_global_generator_alone():
-    module, data = flattened(nn.Dropout(0.5)), random_federation(SIZES, (1, 6, 6))
+@pytest.mark.parametrize(("layer", "kind"), [(nn.Dropout, VmappedPath), (nn.Dropout2d, LoopPath)])
+def test_dropout_repeats_and_leaves_the_global_generator_alone(layer, kind):
+    module, data = flattened(layer(0.5)), random_federation(SIZES, (1, 6, 6))
     path, _ = build_path(choose_path, module, data, 8, device=DEVICE)
     changes = []
     for seed in (1, 2):
         before = torch.manual_seed(seed).get_state()
         changes.append(path.train(read_state(module), schedule_for(data, 8), np.ones(7)).change)
         assert torch.equal(torch.get_rng_state(), before)
-    assert isinstance(path, LoopPath)
+    assert isinstance(path, kind)
     assert changes[0].parameters == pytest.approx(changes[1].parameters, abs=1e-6)
 
 
@@ -147,7 +150,7 @@ def test_a_user_who_diverges_is_left_out_and_harms_nobody(kind):
     schedule, weights = schedule_for(data, 8), np.array([1, 1, 1, 0, 1, 1, 1.0])
     wanted = textbook_change(module, data, schedule, weights)
     data.features[data.offsets[3] + 9] = np.nan
-    update = build_path(kind, module, data, 8, cohort=2).train(
+    update = build_path(kind, module, data, 8, cohort=4).train(
         read_state(module), schedule, np.ones(7)
     )
     assert update.failed.tolist() == (weights == 0).tolist()
