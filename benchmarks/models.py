@@ -9,6 +9,7 @@ import argparse
 import copy
 import sys
 import time
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,7 +44,7 @@ def plain_round(module: nn.Module, local: nn.Module, users: list[list[torch.Tens
 def race(name: str, width: int, rounds: int) -> tuple[float, float, str]:
     sizes = np.random.default_rng(0).integers(20, 150, 2 * USERS).tolist()
     (module, data), device = example(name, width, sizes), resolve_device("auto")
-    options = {"users_per_round": USERS, "lr": LR, "workers": 0, "progress": False}
+    options: dict[str, Any] = {"users_per_round": USERS, "lr": LR, "workers": 0, "progress": False}
     training = fedrobust.simulate(data, module, rounds=1, **options).weights["user"]
     users = [
         [

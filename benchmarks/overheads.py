@@ -51,7 +51,13 @@ def main() -> None:
     )
     print("ConvNet,", share_between_rounds(writers, "convnet", rounds=20, users_per_round=100))
 
-    paper = {"rounds": 12, "users_per_round": 100, "lr": 0.32, "device": "cpu", "progress": False}
+    paper: dict[str, Any] = {
+        "rounds": 12,
+        "users_per_round": 100,
+        "lr": 0.32,
+        "device": "cpu",
+        "progress": False,
+    }
     one, two = (
         fedrobust.simulate(writers, workers=count, **paper).summary["seconds_per_round"]
         for count in (1, 2)

@@ -45,7 +45,12 @@ def train(users: int, workers: int) -> tuple[float, float]:
     x = np.random.default_rng(0).standard_normal((users * ROWS_PER_USER, FEATURES), np.float32)
     data = fedrobust.Federation.from_arrays(x, x[:, 0] > 0, np.arange(len(x)) // ROWS_PER_USER)
     del x
-    options = {"rounds": 200, "users_per_round": 100, "workers": workers, "progress": False}
+    options: dict[str, Any] = {
+        "rounds": 200,
+        "users_per_round": 100,
+        "workers": workers,
+        "progress": False,
+    }
     seconds = fedrobust.simulate(data, "linear", "minmax", **options).summary["seconds_per_round"]
     return seconds, (data.features.nbytes + data.labels.nbytes) / 1e9
 

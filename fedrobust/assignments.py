@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,13 @@ from fedrobust.errors import InputError
 
 
 def parse_assignments(text: str) -> dict[str, Any]:
-    pairs = (pair.partition("=") for pair in text.split(",") if pair.strip())
+    pairs = (pair.partition("=") for pair in split_commas(text) if pair.strip())
     return {parse_key(key): parse_value(value) for key, _, value in pairs}
+
+
+def split_commas(text: str) -> list[str]:
+    """Split at the commas that are outside brackets."""
+    return re.split(r",(?![^(\[]*[)\]])", text)
 
 
 def parse_key(text: str) -> str:

@@ -3,7 +3,7 @@
 import argparse
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
@@ -18,14 +18,14 @@ SUMMARY = "Compare federated aggregators by how well they serve each unseen user
 SOURCES = "femnist, mnist, fashion-mnist, adult, glyphs, or a file or folder"
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """The `fedrobust` command."""
-    parser = _Parser(prog="fedrobust", description=SUMMARY)
+    parser = Parser(prog="fedrobust", description=SUMMARY)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def run(arguments: Sequence[str] | None = None) -> int:
     """`fedrobust run`, for a script of its own."""
-    parser = _Parser(description=SUMMARY)
+    parser = Parser(description=SUMMARY)
     parser.set_defaults(action="comparison:compare")
     _add_run_flags(parser)
     return _execute(parser.parse_args(arguments))
@@ -88,6 +88,14 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         help="convnet, linear, mlp or FILE.py:FACTORY (default: convnet for images, else mlp)",
     )
     what("--loss", metavar="LOSS", help="FILE.py:NAME, or a class in torch.nn such as L1Loss")
+    what(
+        "--attack",
+        dest="attacks",
+        nargs="+",
+        action="extend",
+        metavar="SPEC",
+        help="also score test users under fgsm or pgd, with optional :KEY=VALUE,...",
+    )
     _add_data_flags(parser)
 
     how = parser.add_argument_group("training", "The other flags here override the preset.")
@@ -99,7 +107,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
                 "--" + setting.name.replace("_", "-"),
                 type=kind,
                 choices=choices,
-                metavar=None if choices else "N" if kind is int else "X",
+                metavar=None if choices else {int: "N", float: "X", str: "SPEC"}[kind],
                 help=setting.metadata["help"],
             )
 
@@ -128,6 +136,7 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--ignore", nargs="+", action="extend", metavar="COLUMN", help="columns to leave out")
     add("--categorical", nargs="+", action="extend", metavar="COLUMN", help="codes, not amounts")
+    add("--sensitive", metavar="COLUMN", help="groups to be fair to; it is not an input")
     add("--decimal", choices=(".", ","), metavar="MARK", help="for numbers such as 1,234")
     add(
         "--partition",
@@ -137,6 +146,12 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _execute(flags: argparse.Namespace) -> int:
+    module, function = vars(flags).pop("action").split(":")
+    return guarded(lambda: getattr(import_module(f"fedrobust.{module}"), function)(**vars(flags)))
+
+
+def guarded(action: Callable[[], object]) -> int:
+    """Return an action's exit status, with its error or interruption as a line of text."""
     stopped_by = signal.SIGINT
 
     def terminate(*_: object) -> NoReturn:
@@ -147,8 +162,7 @@ def _execute(flags: argparse.Namespace) -> int:
 
     previous = signal.signal(signal.SIGTERM, terminate)
     try:
-        module, function = vars(flags).pop("action").split(":")
-        getattr(import_module(f"fedrobust.{module}"), function)(**vars(flags))
+        action()
     except (FedrobustError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

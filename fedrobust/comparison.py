@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rich.panel import Panel
 from rich.text import Text
 
-from fedrobust.assignments import parse_key, parse_value
+from fedrobust.assignments import parse_key, parse_value, split_commas
 from fedrobust.data.download import UnreachableError
 from fedrobust.data.federation import Federation
 from fedrobust.data.sources import load
@@ -81,7 +81,7 @@ def _values_to_vary(texts: list[str]) -> dict[str, list[Any]]:
     for key, _, listed in (text.partition("=") for text in texts):
         if not listed:
             raise InputError(f"--vary takes KEY=VALUE,VALUE; got {key!r}")
-        values.setdefault(parse_key(key), []).extend(map(parse_value, listed.split(",")))
+        values.setdefault(parse_key(key), []).extend(map(parse_value, split_commas(listed)))
     return values
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fedrobust.assessment import Assessment
 from fedrobust.data.federation import Federation
 from fedrobust.data.scaling import PIXELS, scaling_kind
 from fedrobust.data.split import TRAIN, split_users
@@ -24,6 +25,9 @@ from fedrobust.flower.nodes import Nodes
 from fedrobust.models.building import Model, build_model, default_model, materialized, name_of
 from fedrobust.models.checks import check_loss, check_model, probe_inputs
 from fedrobust.models.state import flatten
+from fedrobust.objectives import FiniteMax, Renyi, Trades
+from fedrobust.objectives.catalog import parse_attack, parse_objective
+from fedrobust.objectives.loss import Loss, LossFunction
 from fedrobust.planning import Run, with_cohort
 from fedrobust.prediction import Interface
 from fedrobust.results.environment import hardware, versions
@@ -35,7 +39,6 @@ from fedrobust.runtime.placement import Job, place
 from fedrobust.runtime.workers import Handler, InProcessWorker, Workers, start_workers
 from fedrobust.settings import PRECISIONS, Settings
 from fedrobust.terminal import notices
-from fedrobust.training.loss import Loss, LossFunction
 from fedrobust.training.trainer import Trainer, TrainerSetup
 from fedrobust.user_code import load_loss
 
@@ -44,6 +47,7 @@ class Options(NamedTuple):
     """What all the runs of one launch share. `cohort` is a default, cut down to fit the data."""
 
     loss: LossFunction | str | None = None
+    attacks: Sequence[str] = ()
     workers: int | None = None
     device: str = "auto"
     precision: str = "auto"
@@ -79,6 +83,7 @@ def launch(
     module = initial_model(runs[0].settings.seed)
     loss = Loss(load_loss(options.loss) if isinstance(options.loss, str) else options.loss)
     interface = _checked_interface(data, module, loss)
+    _check_objectives(data, interface, runs, options.attacks)
     shared = {
         "dataset": data.name,
         "data_fingerprint": data.fingerprint,  # before the workers start, so that they inherit it
@@ -91,7 +96,10 @@ def launch(
     with _cluster(address := options.ray_address or _address_of_job()):
         placement = place(options.device, options.workers, job, on_cluster=bool(address))
         tasks = [Task(run, initial_model(run.settings.seed), placement.shards) for run in runs]
-        runner = Runner(tasks, interface, folder, shared, options.progress, options.tensorboard)
+        assess = Assessment(data, loss, options.attacks, placement.device)
+        runner = Runner(
+            tasks, interface, folder, shared, options.progress, options.tensorboard, assess
+        )
         setup = TrainerSetup(module, placement.device, options.precision, loss, interface.tokens)
         if options.progress:
             left = f"; {len(runner.pending)} of {len(runs)} runs to do" * (len(runs) > 1)
@@ -161,6 +169,23 @@ def _checked_interface(data: Federation, module: nn.Module, loss: Loss) -> Inter
     pixels = scaling_kind(data, tokens) == PIXELS
     threshold = loss.threshold if data.classes and outputs[0].numel() == 1 else 0.0
     return Interface(data.example_shape, data.classes, pixels, tokens, threshold, data.schema)
+
+
+def _check_objectives(
+    data: Federation, interface: Interface, runs: list[Run], attacks: Sequence[str]
+) -> None:
+    if isinstance(attacks, str):
+        raise InputError(f"attacks must be a list, such as [{attacks!r}]")
+    chosen = {text: parse_objective(text) for run in runs if (text := run.settings.objective)}
+    for text, part in (*chosen.items(), *((text, parse_attack(text)) for text in attacks)):
+        if isinstance(part, FiniteMax | Trades | Renyi) and (
+            interface.threshold or not data.classes
+        ):
+            raise InputError(f"{text} needs a classifier that returns logits")
+        if isinstance(part, Renyi) and data.groups is None:
+            raise InputError(f"{text} needs a sensitive attribute: load the data with --sensitive")
+        if interface.tokens and not isinstance(part, Renyi):
+            raise InputError(f"{text} perturbs the inputs, which cannot be done to tokens")
 
 
 def _fingerprint(module: nn.Module) -> str:

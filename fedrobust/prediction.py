@@ -17,9 +17,9 @@ from fedrobust.data.schema import Schema
 from fedrobust.errors import InputError, first_line
 from fedrobust.files import read_json
 from fedrobust.models.building import Model, build_model
+from fedrobust.objectives.loss import predictions
 from fedrobust.results.checkpoint import require_format
 from fedrobust.settings import MODELS
-from fedrobust.training.loss import predictions
 
 EXAMPLES_PER_PASS = 1024
 

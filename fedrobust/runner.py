@@ -87,9 +87,10 @@ class Runner:
         shared: dict[str, Any],
         progress: bool = True,
         tensorboard: bool = False,
+        assess: Callable[[Result], None] | None = None,
     ) -> None:
         self._tasks, self._interface, self._folder = tasks, interface, folder
-        self._tensorboard = tensorboard
+        self._tensorboard, self._assess = tensorboard, assess
         self._files: dict[Task, RunFiles] = {}
         self._results: dict[Task, Result] = {}
         self._failures: dict[Task, Failure] = {}
@@ -122,7 +123,7 @@ class Runner:
                 )
                 self._announce(experiment.participants.training_path)
                 self._show(task, task.rounds_done)
-                watchers = [*callbacks, partial(self._show_round, task)]
+                watchers: list[Callback] = [*callbacks, partial(self._show_round, task)]
                 while task not in self._results:
                     seconds = task.stretch if self._folder else math.inf
                     self._keep(task, experiment.advance(seconds, watchers), experiment.paused_at)
@@ -187,6 +188,8 @@ class Runner:
 
     def _finish(self, task: Task) -> None:
         result = Result.from_checkpoint(task.checkpoint, task.module, self._interface)
+        if self._assess:
+            self._assess(result)
         if self._folder:
             self._files[task].publish(result)
         self._results[task] = result

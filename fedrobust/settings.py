@@ -44,6 +44,7 @@ class Settings:
     clip_norm: float | None = _setting(None, "the largest norm of a batch's gradient")
     max_local_steps: int | None = _setting(None, "the most steps a user takes in a round")
     augment: float = _setting(0.0, "random affine jitter of images, such as 0.05", least=0, most=1)
+    objective: str | None = _setting(None, "finite-max, pgd, trades, wasserstein or renyi")
 
     server_optimizer: str = _setting("sgd", "applies a round's update", choices=SERVER_OPTIMIZERS)
     server_lr: float | None = _setting(None, "by default 1, 0.3 with momentum, or 0.01")
@@ -117,6 +118,9 @@ def _check(setting: "Field[Any]", value: object) -> None:
     name, limits = setting.name, setting.metadata
     if "choices" in limits:
         require_choice(name, value, limits["choices"])
+    elif kind_of(setting) is str:
+        if not isinstance(value, str):
+            raise InputError(f"{name} must be text, such as 'pgd:epsilon=0.1'; got {value!r}")
     elif kind_of(setting) is int:
         require_count(name, value, limits.get("least", 1))
     elif "least" in limits:

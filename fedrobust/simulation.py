@@ -42,8 +42,8 @@ def simulate(
         callbacks: Called with a `RoundReport` after each round. Returning True ends the run.
         out: A run folder to write, with checkpoints.
         resume: Whether to carry on with the run in `out`, if there is one.
-        **options: `loss`, `workers`, `device`, `precision`, `ray_address`, `tensorboard` and
-            `progress`; and `rounds`, `users_per_round`, `local_epochs`, `batch_size`, `lr` and
+        **options: `loss`, `attacks`, `workers`, `device`, `precision`, `ray_address`,
+            `tensorboard` and `progress`; and `rounds`, `users_per_round`, `lr`, `objective` and
             the other fields of `fedrobust.settings.Settings`.
 
     Raises:

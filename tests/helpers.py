@@ -20,10 +20,10 @@ from torch import nn
 
 import fedrobust as fr
 from fedrobust.models.state import read_state
+from fedrobust.objectives.loss import Loss
 from fedrobust.randomness import user_keys
 from fedrobust.training.examples import Examples
 from fedrobust.training.local_step import LocalStep
-from fedrobust.training.loss import Loss
 from fedrobust.training.path import Workload
 from fedrobust.training.schedule import shuffled_epochs
 

@@ -1,6 +1,6 @@
 """This package, through its Strategy, Grid and ClientApp."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import numpy as np
@@ -30,7 +30,7 @@ def run(trial: Trial) -> nn.Module | float:
             workers=workers,
             device=trial.device,
             precision=precision,
-            **asdict(case.settings) | {"evaluate_every": case.rounds + 1},
+            **asdict(replace(case.settings, evaluate_every=case.rounds + 1)),
         )
         trial.path = result.summary["training_path"].partition(";")[0]
         return result.model

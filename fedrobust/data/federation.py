@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from fedrobust.errors import InputError, require_choice
 Indices = NDArray[np.int64]
 TASKS = ("classification", "regression")
 MAX_CLASSES = 100_000
+MAX_GROUPS = 100
 MAX_USERS = 5_000_000
 MAX_ROWS = 200_000_000
 NUMBERS_PER_CHECK = 1 << 22
@@ -33,7 +34,7 @@ class Federation:
 
     User `users[k]` owns rows `offsets[k]` up to `offsets[k + 1]`. Ids are sorted. `labels` are
     class numbers, or float32 targets for regression. A table has a `schema`, and NaN among its
-    features for missing numbers.
+    features for missing numbers. `groups` numbers each row's value of a sensitive attribute.
     """
 
     features: NDArray[Any]
@@ -42,6 +43,7 @@ class Federation:
     offsets: Indices
     name: str
     schema: Schema | None = None
+    groups: Indices | None = None
 
     @classmethod
     def from_arrays(
@@ -52,6 +54,7 @@ class Federation:
         name: str = "arrays",
         *,
         task: str | None = None,
+        sensitive: ArrayLike | None = None,
     ) -> Self:
         """Group examples by user.
 
@@ -63,6 +66,7 @@ class Federation:
             name: What tables and figures call the data.
             task: `"classification"` or `"regression"`. By default, integers are classes and
                 fractions are targets.
+            sensitive: Each row's group, for fairness. The model does not see it.
         """
         features, labels, owners = np.asarray(x), np.asarray(y), np.asarray(users)
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
@@ -78,7 +82,8 @@ class Federation:
         labels = _checked_labels(labels, owners, task)
         ids, offsets, order = group_by_user(owners)
         features = np.ascontiguousarray(_checked_features(features, owners)[order])
-        return cls(features, np.ascontiguousarray(labels[order]), ids, offsets, name)
+        groups = None if sensitive is None else numbered_groups(sensitive, len(labels))[order]
+        return cls(features, np.ascontiguousarray(labels[order]), ids, offsets, name, None, groups)
 
     @classmethod
     def from_datasets(
@@ -116,6 +121,10 @@ class Federation:
             return len(self.schema.classes)
         return 0 if self.task == "regression" else int(self.labels.max()) + 1
 
+    @cached_property
+    def group_count(self) -> int:
+        return 0 if self.groups is None else int(self.groups.max()) + 1
+
     @property
     def example_shape(self) -> tuple[int, ...]:
         return self.features.shape[1:]
@@ -124,8 +133,8 @@ class Federation:
     def fingerprint(self) -> str:
         """A SHA-256 of the examples, their labels and their owners."""
         digest = hashlib.sha256(repr((self.features.shape, self.users.tolist())).encode())
-        for array in (self.features, self.labels, self.offsets):
-            digest.update(array.data)
+        for array in (self.features, self.labels, self.offsets, self.groups):
+            digest.update(b"" if array is None else array.data)
         return digest.hexdigest()
 
     def rows(self, positions: Indices) -> Indices:
@@ -136,8 +145,16 @@ class Federation:
         """Return a federation of only the users at these positions."""
         positions = np.unique(positions)
         rows, offsets = self.rows(positions), np.r_[0, self.sizes[positions].cumsum()]
-        features, labels, users = self.features[rows], self.labels[rows], self.users[positions]
-        return replace(self, features=features, labels=labels, users=users, offsets=offsets)
+        return self.regrouped(rows, self.users[positions], offsets)
+
+    def regrouped(
+        self, rows: Indices | slice, users: NDArray[Any], offsets: Indices
+    ) -> "Federation":
+        """Return these rows, in this order, as these users' examples."""
+        groups = None if self.groups is None else self.groups[rows]
+        return Federation(
+            self.features[rows], self.labels[rows], users, offsets, self.name, self.schema, groups
+        )
 
     def __repr__(self) -> str:
         goal = f"{self.classes} classes" if self.classes else "regression"
@@ -164,6 +181,17 @@ def group_by_user(owners: NDArray[Any]) -> tuple[NDArray[Any], Indices, Indices 
     if len(offsets) - 1 > MAX_USERS:
         raise InputError(f"{len(offsets) - 1:,} users are over the limit of {MAX_USERS:,}")
     return owners[offsets[:-1]], offsets, order
+
+
+def numbered_groups(sensitive: ArrayLike, rows: int) -> Indices:
+    if np.shape(sensitive) != (rows,):
+        raise InputError(f"sensitive needs one entry for each of the {rows} rows")
+    names, groups = np.unique(np.asarray(sensitive).astype(str), return_inverse=True)
+    if not 2 <= len(names) <= MAX_GROUPS:
+        raise InputError(
+            f"the sensitive attribute has {len(names):,} values; it needs from 2 to {MAX_GROUPS}"
+        )
+    return groups
 
 
 def _checked_ids(owners: NDArray[Any]) -> NDArray[Any]:

@@ -84,6 +84,41 @@ def load_femnist() -> Federation:
     return cached("femnist", f"{FEMNIST_SHA256} {WRITERS}", "femnist", convert)
 
 
+def local_files(folder: Path, names: Sequence[str]) -> list[Path]:
+    """Return a published set's files if the folder has them all, gzipped or not."""
+    for spelling in (names, [name.removesuffix(".gz") for name in names]):
+        if all((folder / name).is_file() for name in spelling):
+            return [folder / name for name in spelling]
+    return []
+
+
+def adult_files(source: str) -> list[Path]:
+    """Return `adult.data` and `adult.test`, given the name, their folder or one of them."""
+    return _files(source, ADULT_FILES)
+
+
+def standard_images(source: str) -> list[tuple[NDArray[np.uint8], NDArray[np.int64]]]:
+    """Return a set's own training and test sides: by name, from a folder, or from an npz file."""
+    if source.lower().endswith(".npz"):
+        with reading(source), np.load(source, allow_pickle=False) as archive:
+            if not {"images", "labels", "is_test"} <= set(archive):
+                raise InputError("it must have the arrays images, labels and is_test")
+            images, labels, tested = (archive[key] for key in ("images", "labels", "is_test"))
+        arrays = [array[tested == side] for side in (0, 1) for array in (images, labels)]
+    else:
+        arrays = list(map(_idx_array, _files(source, IDX_FILES)))
+    return [(x[:, None].copy(), y.astype(np.int64)) for x, y in (arrays[:2], arrays[2:])]
+
+
+def _files(source: str, names: Sequence[str]) -> list[Path]:
+    if source in PUBLISHED and PUBLISHED[source][1] == names:
+        return fetch(source)
+    path = Path(source).expanduser()
+    if not (files := local_files(path.parent if path.is_file() else path, names)):
+        raise InputError(f"{source} is not a folder with {', '.join(names)}")
+    return files
+
+
 def read_idx(paths: Sequence[Path], name: str) -> Federation:
     """Read pairs of image and label files, gzipped or not, as one user."""
     images, labels = (np.concatenate([*map(_idx_array, paths[first::2])]) for first in (0, 1))

@@ -1,7 +1,6 @@
 """Seeded ways to deal examples out to users, for data that has none. Nobody is left empty."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -81,8 +80,7 @@ class Partition:
 
     def deal(self, data: Federation) -> Federation:
         users, offsets, order = group_by_user(self.owners(data.labels))
-        features, labels = data.features[order], data.labels[order]
-        return replace(data, features=features, labels=labels, users=users, offsets=offsets)
+        return data.regrouped(order, users, offsets)
 
 
 def partition(y: ArrayLike, spec: str = "dirichlet") -> Indices:

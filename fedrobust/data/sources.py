@@ -26,6 +26,7 @@ def load(
     task: str | None = None,
     ignore: Sequence[str | int] = (),
     categorical: Sequence[str | int] = (),
+    sensitive: str | int | None = None,
     decimal: str | None = None,
     partition: str | None = None,
 ) -> Federation:
@@ -38,11 +39,13 @@ def load(
         task: `"classification"` or `"regression"`, where the target could be either.
         ignore: Columns to leave out.
         categorical: Columns whose numbers are codes, not amounts.
+        sensitive: A column of groups to be fair to, which the model does not see.
         decimal: `"."` or `","`, where numbers such as 1,234 could be read either way.
         partition: Deals the examples out to new users, as in `"dirichlet:users=100,alpha=0.5"`.
     """
     dealer = Partition(partition) if partition else None
     given = {"user_column": user_column, "target": target, "task": task, "decimal": decimal}
+    given["sensitive"] = sensitive
     layout: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     layout |= {key: it for key, it in (("ignore", ignore), ("categorical", categorical)) if it}
     name, paths = _locate(source)
@@ -67,10 +70,10 @@ def _locate(source: str | PathLike[str]) -> tuple[str, list[Path]]:
         return path.stem, [path]
     if not path.is_dir():
         raise InputError(f"no such file: {source} (the named data sets are {', '.join(NAMES)})")
-    idx = named.IDX_FILES
-    for files in (idx, [file.removesuffix(".gz") for file in idx], named.ADULT_FILES):
-        if all((path / file).is_file() for file in files):
-            return path.resolve().name, [path / file for file in files]
+    if files := named.local_files(path, named.IDX_FILES) or named.local_files(
+        path, named.ADULT_FILES
+    ):
+        return path.resolve().name, files
     for folders in ((path / "train", path / "test"), (path / "all_data",), (path,)):
         shards = [
             it

@@ -34,6 +34,7 @@ def client_app(trainer_for: Callable[[Context], Trainer], fewest_summed: int = 0
                 "dataset": data.name,
                 "example-shape": list(data.example_shape),
                 "classes": data.classes,
+                "groups": data.group_count,
                 "scaling": scaling_kind(data, trainer.setup.tokens),
             }
         )
@@ -54,19 +55,31 @@ def client_app(trainer_for: Callable[[Context], Trainer], fewest_summed: int = 0
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
         _prepare(trainer := trainer_for(context), message)
-        scores = trainer.score(_read(ModelState, message, "model"), *_asked(message))
+        model = _read(ModelState, message, "model")
+        scores = trainer.score(model, *_asked(message))
+        if "work" in message.content:
+            work = _read(LocalWork, message, "work")
+            scores = scores._replace(losses=trainer.objective_values(model, *_asked(message), work))
         return _reply_about(message, trainer, scores=encode(**scores._asdict()))
+
+    @app.query("counts")
+    def count(message: Message, context: Context) -> Message:
+        _prepare(trainer := trainer_for(context), message)
+        counts = trainer.joint_counts(_read(ModelState, message, "model"), *_asked(message))
+        return _reply_about(message, trainer, counts=encode(joint=counts.ravel()))
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
         _prepare(trainer := trainer_for(context), message)
         weights = message.content.array_records["users"].get("weights")
+        shared = message.content.array_records.get("shared")
         update = trainer.train(
             _read(ModelState, message, "model"),
             *_asked(message),
             weights.numpy() if weights else None,
             _read(LocalWork, message, "work"),
             _read(LocalStep, message, "step"),
+            shared["prices"].numpy() if shared else None,
         )
         change, outcome = encode(**update.change._asdict()), encode(failed=update.failed)
         return _reply_about(message, trainer, change=change, outcome=outcome)

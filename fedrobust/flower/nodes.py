@@ -64,12 +64,13 @@ class Nodes:
         # Flower's node ids are random, so they must not decide the order of a sum.
         self._ids.sort(key=lambda node: (facts[node]["rank"], facts[node]["fingerprint"]))
         first = facts[self._ids[0]]
-        for key in ("example-shape", "scaling"):
+        for key in ("example-shape", "scaling", "groups"):
             if any(other[key] != first[key] for other in facts.values()):
                 raise FedrobustError(f"the nodes' data differ in {key}")
         self.dataset: str = first["dataset"]
         self.example_shape: tuple[int, ...] = tuple(first["example-shape"])
         self.scaling_kind: str = first["scaling"]
+        self.groups: int = first["groups"]
         self.classes: int = max(other["classes"] for other in facts.values())
 
         replicas: dict[str, list[int]] = {}

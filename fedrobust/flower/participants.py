@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from numpy.typing import NDArray
 
@@ -16,6 +17,8 @@ from fedrobust.errors import FedrobustError, InputError
 from fedrobust.flower.nodes import Nodes, Request
 from fedrobust.flower.protocol import encode
 from fedrobust.models.state import ModelState
+from fedrobust.objectives.catalog import parse_objective
+from fedrobust.objectives.renyi import Renyi
 from fedrobust.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.settings import Settings
 from fedrobust.strategies import SHARED_SETTINGS
@@ -81,7 +84,14 @@ class Participants:
             known[key] = self._fit_scaling()
         self.scaling = known[key]
         cohort = settings.users_per_round or len(self.training.users)
-        plan = Plan(settings.batch_size, cohort, settings.local_epochs, settings.augment)
+        plan = Plan(
+            settings.batch_size,
+            cohort,
+            settings.local_epochs,
+            settings.augment,
+            settings.objective or "",
+        )
+        self._objective = parse_objective(settings.objective)
         self._common: dict[str, Any] = {
             "plan": ConfigRecord(plan._asdict()),
             "scaling": encode(**self.scaling._asdict()),
@@ -90,8 +100,16 @@ class Participants:
         paths = (str(reply.content["node"]["path"]) for reply in replies)
         self.training_path = " / ".join(dict.fromkeys(paths))
 
-    def score(self, model: ArrayRecord, side: Side, round: int = 0) -> Scores:
-        request = self.nodes.request("evaluate", side, round=round, model=model, **self._common)
+    def losses(self, model: ArrayRecord, side: Side, round: int) -> Vector:
+        """Return what these users would minimise. Fairness is the cohort's, and is left out."""
+        if self._objective is None or isinstance(self._objective, Renyi):
+            return self.score(model, side, round).losses
+        work = ConfigRecord(LocalWork(self.settings.seed, round)._asdict())
+        return self.score(model, side, round, work=work).losses
+
+    def score(self, model: ArrayRecord, side: Side, round: int = 0, **more: Any) -> Scores:
+        records = self._common | more
+        request = self.nodes.request("evaluate", side, round=round, model=model, **records)
         scores = np.empty((2, len(side.users)))
         for members, reply in zip(request.members, self.nodes.exchange(request), strict=True):
             losses, errors = (reply.array("scores", key, members.shape) for key in Scores._fields)
@@ -114,9 +132,10 @@ class Participants:
         side: Side,
         weights: Vector | None,
         round: int,
+        cohort: Side,
         proximal_mu: float = 0.0,
     ) -> Training:
-        """Ask for a weighted sum of changes, or without weights for each user's own."""
+        """Ask some of a cohort for a weighted sum of changes, or without weights for their own."""
         given = self.settings
         lengths = tuple(model[name].shape[0] for name in ModelState._fields)
         if weights is None and (size := 4 * len(side.users) * lengths[0]) > MOST_BYTES_OF_UPDATES:
@@ -132,11 +151,27 @@ class Participants:
             given.proximal_mu + proximal_mu,
             given.clip_norm or 0.0,
         )
-        records = {"work": ConfigRecord(work._asdict()), "step": ConfigRecord(step._asdict())}
+        records: dict[str, Any] = {
+            "work": ConfigRecord(work._asdict()),
+            "step": ConfigRecord(step._asdict()),
+        }
+        if isinstance(self._objective, Renyi):
+            records["shared"] = encode(prices=self._fairness_prices(model, cohort, round))
         request = self.nodes.request(
             "train", side, weights, round, model=model, **records, **self._common
         )
         return Training(request, len(side.users), weights is not None, lengths)
+
+    def _fairness_prices(self, model: ArrayRecord, cohort: Side, round: int) -> NDArray[Any]:
+        request = self.nodes.request(
+            "query.counts", cohort, round=round, model=model, **self._common
+        )
+        replies = self.nodes.exchange(request)
+        first = replies[0].array("counts", "joint", None)
+        counts = np.sum([reply.array("counts", "joint", first.shape) for reply in replies], axis=0)
+        # A model that has diverged gives NaN, and then so do the users' updates.
+        counts = np.nan_to_num(counts, nan=1).reshape(-1, self.nodes.groups)
+        return Renyi.prices(torch.from_numpy(counts)).float().numpy()
 
     def _fit_scaling(self) -> Scaling:
         nodes, parts = self.nodes, []

@@ -6,10 +6,11 @@
 | `query.totals` | users, portion                         | totals, to fit the scaling          |
 | `query.path`   | plan, scaling                          | node (the training path, and why)   |
 | `evaluate`     | users, portion, plan, scaling, model   | scores                              |
+| `query.counts` | the same                               | counts, by class and group          |
 | `train`        | the same, work, step, perhaps weights  | change, outcome                     |
 
 With weights, `change` is their weighted sum; without, it has a row per user. A reply about users
-also names them, by id.
+also names them, by id. With `work`, `evaluate` gives the local objective in place of the loss.
 """
 
 from typing import Any, NamedTuple, TypeVar

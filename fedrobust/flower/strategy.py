@@ -46,7 +46,7 @@ class RobustStrategy(Strategy):
         self.tally["rounds"][drawn] += 1
         losses, members = np.empty(0), drawn
         if self._rule.needs_losses:
-            losses = participants.score(arrays, training.select(drawn), server_round).losses
+            losses = participants.losses(arrays, training.select(drawn), server_round)
             members, losses = drawn[np.isfinite(losses)], losses[np.isfinite(losses)]
         lr = self._settings.lr_at(server_round)
         cohort = Cohort(self._ids[members], training.sizes[members], losses, server_round, lr)
@@ -62,6 +62,7 @@ class RobustStrategy(Strategy):
             training.select(self._members),
             None if self._rule.needs_updates else self._weights,
             server_round,
+            training.select(drawn),
         )
         return self._training.request.messages
 

@@ -77,7 +77,9 @@ class UserGrid(SimulatedGrid):
         dropped = participants.dropped(side, self.round)
         outcomes: list[ArrayRecord | str] = [DROPPED if gone else NOT_FINITE for gone in dropped]
         members = np.flatnonzero(able & ~dropped)
-        training = participants.ask_to_train(model, side.select(members), None, self.round, mu)
+        training = participants.ask_to_train(
+            model, side.select(members), None, self.round, side, mu
+        )
         change, failed = training.read(
             participants.nodes.grid.send_and_receive(
                 training.request.messages, timeout=SECONDS_TO_REPLY

@@ -113,7 +113,7 @@ def _records(folder: Path, runs: list[dict[str, Any]]) -> Iterable[Record]:
     rows: dict[tuple[str, int], list[list[str]]] = defaultdict(list)
     if runs:
         with reading(path := folder / "users.csv"), path.open(encoding="utf-8", newline="") as file:
-            for strategy, seed, user, split, examples, _, error in csv.reader(file):
+            for strategy, seed, user, split, examples, _, error, *_ in csv.reader(file):
                 if split == TEST:
                     rows[unescaped(strategy), int(seed)].append([unescaped(user), examples, error])
     for run in runs:

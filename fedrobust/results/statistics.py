@@ -25,7 +25,7 @@ class Unit(NamedTuple):
     @classmethod
     def of(cls, run: Mapping[str, Any]) -> "Unit":
         if run.get("task") != "regression":
-            return cls("error in %", 100, ".2f")
+            return PERCENT
         decimals = 3 - math.floor(math.log10(run["mean_error"] or 1))
         return cls("mean absolute error", 1, f".{min(max(decimals, 0), 12)}f")
 
@@ -36,6 +36,9 @@ class Unit(NamedTuple):
         """Give the mean, and the standard deviation if there are several."""
         values = np.asarray(errors)
         return self(values.mean()) + (f"±{self(values.std(ddof=1))}" if len(values) > 1 else "")
+
+
+PERCENT = Unit("error in %", 100, ".2f")
 
 
 def error_statistics(errors: NDArray[np.float64]) -> dict[str, float]:

@@ -29,6 +29,8 @@ class Augmenter:
         features, labels = source.inputs(rows).cpu().numpy(), source.labels[rows].cpu().numpy()
         everyone = Federation(features, labels, np.zeros(1), np.array([0, len(rows)]), "")
         self.staged = Examples(everyone, source.device)
+        self.staged.pixels = source.pixels
+        self.staged.groups = None if source.groups is None else source.groups[rows]
         grid = functional.affine_grid(torch.eye(2, 3)[None], [1, *source.shape], False)
         self._points = functional.pad(grid.view(-1, 2), (0, 1), value=1).to(source.device)
 
@@ -59,6 +61,8 @@ class Augmenter:
         maps = torch.from_numpy(np.eye(3, 2) + noise.reshape(-1, 3, 2)).float().to(device)
         sources = torch.from_numpy(rows).to(device)
         self.staged.labels[: len(rows)] = self._source.targets(sources)
+        if self.staged.groups is not None and self._source.groups is not None:
+            self.staged.groups[: len(rows)] = self._source.groups[sources]
         targets = self.staged.features[: len(rows)]
         for part, its_maps, target in zip(
             *(tensor.split(self._chunk) for tensor in (sources, maps, targets)), strict=True

@@ -60,7 +60,8 @@ class Batchable(TorchFunctionMode):
         both_ways: bool,
         batch_first: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        x, count, ends = x.transpose(0, 1) if batch_first else x, 2 + 2 * biased, []
+        x, count = x.transpose(0, 1) if batch_first else x, 2 + 2 * biased
+        ends: list[Tensor] = []
         for layer in range(layers):
             self.replaced += 1
             x, ways = self._dropout(x, dropout, training and layer > 0), []

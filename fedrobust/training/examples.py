@@ -4,11 +4,23 @@ import warnings
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedrobust.data.federation import Federation
-from fedrobust.data.scaling import Scaling
+from fedrobust.data.scaling import PIXELS, Scaling, scaling_kind
+from fedrobust.objectives.base import Batch
+from fedrobust.objectives.loss import Loss
 
 MOST_CLASSES_PROBED = 256
+
+
+class _FromPixels(nn.Module):
+    def __init__(self, factor: torch.Tensor, offset: torch.Tensor) -> None:
+        super().__init__()
+        self._factor, self._offset = factor, offset
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return torch.addcmul(self._offset, pixels, self._factor, value=255)
 
 
 class Examples:
@@ -24,9 +36,15 @@ class Examples:
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             self.features = torch.from_numpy(federation.features).to(device)
             self.labels = torch.from_numpy(federation.labels).to(device)
+            groups = federation.groups
+            self.groups = None if groups is None else torch.from_numpy(groups).to(device)
         self.factor = torch.ones(self.shape, device=device)
         self.offset = torch.zeros(self.shape, device=device)
         self.unit, self.origin = self._target = torch.tensor([1.0, 0.0], device=device)
+        # The scaling from bytes, if the inputs are pixels.
+        self.pixels = (
+            (self.factor, self.offset) if scaling_kind(federation, tokens) == PIXELS else None
+        )
 
     def rescale(self, scaling: Scaling) -> None:
         # In place, because CUDA graphs hold these addresses.
@@ -43,6 +61,17 @@ class Examples:
     def targets(self, rows: torch.Tensor) -> torch.Tensor:
         labels = self.labels[rows]
         return (labels - self.origin) / self.unit if self.are_amounts else labels
+
+    def batch(self, rows: torch.Tensor, loss: Loss) -> Batch:
+        """Return examples as objectives and attacks measure them: pixels run from 0 to 1."""
+        inputs, groups = self.inputs(rows), None if self.groups is None else self.groups[rows]
+        if self.pixels:
+            inputs = (inputs - self.pixels[1]) / (255 * self.pixels[0])
+        return Batch(inputs, self.targets(rows), bool(self.pixels), groups, loss)
+
+    def exposed(self, module: nn.Module) -> nn.Module:
+        """Return the module as a function of the inputs of a `batch`."""
+        return nn.Sequential(_FromPixels(*self.pixels), module) if self.pixels else module
 
     def sample(self, count: int) -> torch.Tensor:
         """Return rows from all over the data."""

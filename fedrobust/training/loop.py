@@ -16,7 +16,7 @@ from fedrobust.training.path import BatchNorm, CohortUpdate, TrainingPath, Workl
 from fedrobust.training.schedule import Schedule
 
 NUMBERS_PER_FETCH = 1 << 17
-_Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
+_Losses = Iterator[torch.Tensor]
 
 
 class LoopPath(TrainingPath):
@@ -24,6 +24,7 @@ class LoopPath(TrainingPath):
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
+        self.objective = workload.objective
         for part in self.module.modules():
             if isinstance(part, BatchNorm):
                 part.register_forward_pre_hook(_use_running_statistics_for_one_value)
@@ -60,13 +61,9 @@ class LoopPath(TrainingPath):
             np.zeros((*leading, len(state.buffers))),
         )
         failed = np.zeros(users, bool)
-        rows = torch.from_numpy(schedule.rows).to(self.device).split(schedule.steps.tolist())
-        counts = np.split(schedule.counts, schedule.first_batches[1:])
         with own_generator(self.device) as generator:
-            for user in range(users):
-                generator.manual_seed(int(schedule.keys[user]))
-                batches = self._batches(rows[user], counts[user].tolist())
-                self._take_steps(parameters, starts, batches, schedule.step)
+            for user, losses in enumerate(self._by_user(schedule, generator)):
+                self._take_steps(parameters, starts, losses, schedule.step)
                 for value, start, part in zip(values, starts, moved_parts, strict=True):
                     torch.sub(value, start, out=part)
                 drift = self._drift(state.buffers, first_buffers)
@@ -81,6 +78,19 @@ class LoopPath(TrainingPath):
                     drifts += weights[user] * drift
         return CohortUpdate(ModelState(total.cpu().numpy(), drifts), failed)
 
+    @torch.no_grad()
+    def objective_values(self, state: ModelState, schedule: Schedule) -> NDArray[np.float64]:
+        """Return each user's mean of the objective over their batches, with no step between."""
+        write_state(self.module.eval(), state)
+        with own_generator(self.device) as generator:
+            values = [
+                loss.item() for losses in self._by_user(schedule, generator) for loss in losses
+            ]
+        sums = np.add.reduceat(
+            [values * schedule.counts, schedule.counts], schedule.first_batches, axis=1
+        )
+        return sums[0] / sums[1]
+
     @np.errstate(invalid="ignore", over="ignore")
     def _drift(self, before: NDArray[np.float64], starts: Tensors) -> NDArray[np.float64]:
         """Return how the buffers have changed, and put them back."""
@@ -92,37 +102,52 @@ class LoopPath(TrainingPath):
         # A constant buffer may be infinite, as an attention mask is.
         return np.where(after == before, 0, after - before)
 
-    def _batches(self, rows: torch.Tensor, counts: list[int]) -> _Batches:
-        """Fetch several batches at a time, which costs little more than one."""
-        sizes = iter(counts)
+    def _by_user(self, schedule: Schedule, generator: torch.Generator) -> Iterator[_Losses]:
+        rows = torch.from_numpy(schedule.rows).to(self.device).split(schedule.steps.tolist())
+        counts = np.split(schedule.counts, schedule.first_batches[1:])
+        shared = None if schedule.shared is None else torch.tensor(schedule.shared).to(self.device)
+        for batches, sizes, key in zip(rows, counts, schedule.keys, strict=True):
+            generator.manual_seed(int(key))
+            if self.objective:
+                self.objective.begin(shared)
+            yield self._losses(batches[:, : sizes.max()], sizes.tolist())
+
+    def _losses(self, rows: torch.Tensor, counts: list[int]) -> _Losses:
+        """Yield each batch's loss, at the parameters as they are by then."""
+        precision = self.autocast() if self.precision == "bf16" else nullcontext()
+        training, sizes = self.module.training, iter(counts)
+        # Fetching several batches costs little more than one.
         for part in rows.split(
             1 + NUMBERS_PER_FETCH // (rows.shape[1] * self.examples.factor.numel())
         ):
-            fetched = self.examples.inputs(part), self.examples.targets(part)
-            for inputs, targets, count in zip(*fetched, sizes, strict=False):
-                # A copy, because a model may change its inputs in place.
-                yield inputs[:count].clone(), targets[:count]
+            fetched = part, self.examples.inputs(part), self.examples.targets(part)
+            for batch, inputs, targets, count in zip(*fetched, sizes, strict=False):
+                with precision:
+                    if self.objective:
+                        model = self.examples.exposed(self.module)
+                        loss = self.objective(model, self.examples.batch(batch[:count], self.loss))
+                    else:
+                        # A copy, because a model may change its inputs in place.
+                        outputs = self.module(inputs[:count].clone())
+                        loss = self.loss.of_batch(outputs.float(), targets[:count])
+                yield loss
+                if count == 1:
+                    self.module.train(training)  # undoes the hook below
 
     def _take_steps(
-        self, parameters: Tensors, starts: Tensors, batches: _Batches, step: LocalStep
+        self, parameters: Tensors, starts: Tensors, losses: _Losses, step: LocalStep
     ) -> None:
         values = [parameter.detach() for parameter in parameters]
         if not step.is_plain:
             values = [value[None] for value in values]
             velocities = [torch.zeros_like(value) for value in values]
-        precision = self.autocast() if self.precision == "bf16" else nullcontext()
-        for inputs, targets in batches:
-            with precision:
-                outputs = self.module(inputs)
-            loss = self.loss.of_batch(outputs.float(), targets)
+        for loss in losses:
             gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
             if step.is_plain:
                 torch._foreach_add_(values, gradients, alpha=-step.lr)
             else:
                 descents = [part[None] for part in torch._foreach_mul(gradients, step.lr)]
                 step.finish(values, descents, starts, velocities)
-            if len(inputs) == 1:
-                self.module.train()  # undoes the hook below
 
 
 def _use_running_statistics_for_one_value(part: BatchNorm, inputs: tuple[torch.Tensor]) -> None:

@@ -14,8 +14,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fedrobust.models.state import ModelState, write_state
+from fedrobust.objectives.base import Objective
+from fedrobust.objectives.loss import Loss
 from fedrobust.training.examples import Examples
-from fedrobust.training.loss import Loss
 from fedrobust.training.schedule import Schedule
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -35,6 +36,7 @@ class Workload:
     largest_cohort: int
     precision: str
     loss: Loss = field(default_factory=Loss)
+    objective: Objective | None = None
 
 
 class CohortUpdate(NamedTuple):

@@ -1,6 +1,7 @@
 """Which examples each user sees at each step. Every training path reads this one schedule."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ class Schedule:
         steps: The batches of each user.
         keys: Each user's key for this round, for the model's own randomness.
         step: What each batch's gradient does to the parameters.
+        shared: What the server has worked out for the local objective.
     """
 
     rows: Indices
@@ -28,6 +30,7 @@ class Schedule:
     steps: Indices
     keys: Keys
     step: LocalStep
+    shared: NDArray[Any] | None = None
 
     @property
     def first_batches(self) -> Indices:

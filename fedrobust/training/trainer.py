@@ -13,13 +13,17 @@ from torch import nn
 from fedrobust.data.federation import Federation, Indices
 from fedrobust.data.scaling import Scaling, Totals, take_totals
 from fedrobust.data.split import Portion
+from fedrobust.errors import InputError
 from fedrobust.models.state import ModelState
+from fedrobust.objectives.catalog import parse_objective
+from fedrobust.objectives.loss import Loss
+from fedrobust.objectives.renyi import Renyi, joint_counts
 from fedrobust.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.training.augmentation import Augmenter
 from fedrobust.training.choice import choose_path
 from fedrobust.training.examples import Examples
 from fedrobust.training.local_step import LocalStep
-from fedrobust.training.loss import Loss, predictions
+from fedrobust.training.loop import LoopPath
 from fedrobust.training.path import CohortUpdate, TrainingPath, Workload
 from fedrobust.training.schedule import Schedule, shuffled_epochs
 
@@ -45,6 +49,7 @@ class Plan(NamedTuple):
     largest_cohort: int
     epochs: int = 1
     augment: float = 0.0
+    objective: str = ""
 
 
 class LocalWork(NamedTuple):
@@ -69,6 +74,7 @@ class _Prepared(NamedTuple):
     scoring: TrainingPath
     training: TrainingPath
     augmenter: Augmenter | None
+    with_objective: LoopPath | None
 
 
 class Trainer:
@@ -103,8 +109,10 @@ class Trainer:
         weights: NDArray[np.float64] | None,
         work: LocalWork,
         step: LocalStep,
+        shared: NDArray[Any] | None = None,
     ) -> CohortUpdate:
         schedule, now = self._schedule(users, portion, work, step), self._now
+        schedule = replace(schedule, shared=shared)
         with repeatable_float32():
             if not now.augmenter:
                 return now.training.train(state, schedule, weights)
@@ -125,6 +133,30 @@ class Trainer:
             parts = [self._score(state, *piece) for piece in self._pieces(users, portion)]
         return Scores(*np.hstack(parts))
 
+    def objective_values(
+        self, state: ModelState, users: Indices, portion: Portion, work: LocalWork
+    ) -> NDArray[np.float64]:
+        """Return each user's mean of the local objective, such as their loss under attack."""
+        loop = self._now.with_objective
+        assert loop
+        schedule = self._schedule(users, portion, work, LocalStep(0.0), epochs=1)
+        with repeatable_float32():
+            return loop.objective_values(state, schedule)
+
+    def joint_counts(self, state: ModelState, users: Indices, portion: Portion) -> NDArray[Any]:
+        """Sum these users' predicted probabilities by class and sensitive group."""
+        loop, groups = self._now.with_objective, self._examples.groups
+        if not (loop and isinstance(loop.objective, Renyi)) or groups is None:
+            raise InputError("counts need the Rényi objective, and a sensitive attribute")
+        total: Any = 0
+        for positions, _ in self._pieces(users, portion):
+            rows, done = torch.from_numpy(positions).to(groups.device), 0
+            for outputs in self._now.scoring.logits(state, rows):
+                theirs = groups[rows[done : (done := done + len(outputs))]]
+                probabilities = loop.objective.probabilities(outputs).double()
+                total += joint_counts(probabilities, theirs, self.federation.group_count)
+        return total.cpu().numpy()
+
     def totals(self, users: Indices, portion: Portion) -> Totals:
         return take_totals(self.federation, (rows for rows, _ in self._pieces(users, portion)))
 
@@ -138,23 +170,27 @@ class Trainer:
         setup, largest = self.setup, int(self.federation.sizes.max())
         shapes = min(plan.batch_size, largest), plan.largest_cohort
         workload = Workload(setup.module, self._examples, *shapes, setup.precision, setup.loss)
-        path, reasons = choose_path(workload)
-        description = "; ".join([f"{path.name}, {path.precision}", *reasons])
-        if not plan.augment:
-            return _Prepared(plan, description, path, path, None)
-        augmenter = Augmenter(self._examples, largest * plan.epochs)
-        training = type(path)(replace(workload, examples=augmenter.staged))
-        return _Prepared(plan, description, path, training, augmenter)
+        scoring, reasons = choose_path(workload)
+        training, loop, augmenter = scoring, None, None
+        if plan.objective:
+            workload = replace(workload, objective=parse_objective(plan.objective))
+            training = loop = LoopPath(workload)
+            reasons = ["only the loop runs a local objective"]
+        if plan.augment:
+            augmenter = Augmenter(self._examples, largest * plan.epochs)
+            training = type(training)(replace(workload, examples=augmenter.staged))
+        description = "; ".join([f"{training.name}, {training.precision}", *reasons])
+        return _Prepared(plan, description, scoring, training, augmenter, loop)
 
     def _schedule(
-        self, users: Indices, portion: Portion, work: LocalWork, step: LocalStep
+        self, users: Indices, portion: Portion, work: LocalWork, step: LocalStep, epochs: int = 0
     ) -> Schedule:
         rows, sizes = portion.rows(self.federation, users, self._keys[users])
         schedule = shuffled_epochs(
             sizes.cumsum() - sizes,
             sizes,
             round_keys(self._keys[users], work.seed, work.round),
-            epochs=self._now.plan.epochs,
+            epochs=epochs or self._now.plan.epochs,
             batch_size=self._now.training.batch_size,
             step=step,
         )
@@ -180,8 +216,7 @@ class Trainer:
                 outcomes[0, chunk] = loss.each(outputs, targets[chunk])
             else:
                 kept.append(outputs.clone())
-            miss = predictions(outputs, loss.threshold, examples.are_amounts) - targets[chunk]
-            outcomes[1, chunk] = miss.abs() * examples.unit if examples.are_amounts else miss != 0
+            outcomes[1, chunk] = loss.errors(outputs, targets[chunk]) * examples.unit
         if kept:  # a user's own loss need not be a mean over examples
             parts = (
                 tensor.split(sizes.tolist()) for tensor in (outcomes[0], torch.cat(kept), targets)

@@ -11,7 +11,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import parquet
 
-from fedrobust.data.federation import TASKS, Federation, Indices, group_by_user, require_size
+from fedrobust.data.federation import (
+    TASKS,
+    Federation,
+    Indices,
+    group_by_user,
+    numbered_groups,
+    require_size,
+)
 from fedrobust.data.schema import Schema
 from fedrobust.data.tables.delimited import Cells, read_delimited
 from fedrobust.data.tables.encoding import describe_column, encode, read_target
@@ -31,6 +38,7 @@ class Layout(NamedTuple):
     task: str | None = None
     ignore: Sequence[str | int] = ()
     categorical: Sequence[str | int] = ()
+    sensitive: str | int | None = None
     decimal: str | None = None
 
 
@@ -116,13 +124,16 @@ def _federation(cells: Cells, name: str, layout: Layout) -> Federation:
 
     user = None if layout.user_column is None else position_of(layout.user_column, names)
     goal, codes = position_of(layout.target, names), positions(layout.categorical)
+    guarded = None if layout.sensitive is None else position_of(layout.sensitive, names)
     if user == goal:
         raise InputError(f"column {names[goal]!r} cannot be both the user and the target")
     # A column with no name is an index or a stray separator.
     nameless = {
         i for i, it in enumerate(names) if not it or it.startswith(("Unnamed: ", "__index"))
     }
-    inputs = sorted(set(range(len(names))) - {user, goal} - nameless - positions(layout.ignore))
+    inputs = sorted(
+        set(range(len(names))) - {user, goal, guarded} - nameless - positions(layout.ignore)
+    )
     if not inputs:
         raise InputError("it has no columns besides the user and the target")
     values = [
@@ -156,7 +167,11 @@ def _federation(cells: Cells, name: str, layout: Layout) -> Federation:
     if left_out := len(labels) - len(rows):
         notices.print(f"Left out {left_out:,} rows that have no user or no target", style="yellow")
     typed = labels[rows].astype(np.int64 if classes else np.float32)
-    return Federation(features, typed, ids[present], offsets, name, schema)
+    groups = None
+    if guarded is not None:
+        attribute = Values(names[guarded], cells.columns[guarded])
+        groups = numbered_groups(np.array(attribute.words)[attribute.codes[rows]], len(rows))
+    return Federation(features, typed, ids[present], offsets, name, schema, groups)
 
 
 def _owners(users: Values) -> tuple[NDArray[np.str_], Indices]:

@@ -51,6 +51,12 @@ class Loss:
             return _default(outputs, targets, "none").flatten()
         return torch.vmap(self.of_batch)(outputs[:, None], targets[:, None])
 
+    def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return 1 for each wrong class, or the absolute error of each amount."""
+        regression = targets.is_floating_point()
+        miss = predictions(outputs, self.threshold, regression) - targets
+        return miss.abs() if regression else (miss != 0).float()
+
     def is_a_mean(self, outputs: Tensor, targets: Tensor) -> bool:
         """Whether a batch's loss is the mean of its examples', which class weights break."""
         each = self.each(outputs, targets)
@@ -76,6 +82,11 @@ def predictions(outputs: Tensor, threshold: float, regression: bool) -> Tensor:
     if not _is_single(outputs):
         return outputs.argmax(dim=1)
     return outputs.flatten() if regression else (outputs.flatten() > threshold).long()
+
+
+def class_scores(outputs: Tensor) -> Tensor:
+    """Return a logit per class, also for a model that gives one logit for two."""
+    return functional.pad(outputs.view(-1, 1), (1, 0)) if _is_single(outputs) else outputs
 
 
 def _is_single(outputs: Tensor) -> bool:

@@ -1,0 +1,77 @@
+"""Attacks that change each input by at most `epsilon`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedrobust.errors import require_count, require_positive
+from fedrobust.minmax import project_box
+from fedrobust.objectives.base import Batch, probing, slope
+
+
+def sign_ascent(
+    score: Callable[[Tensor], Tensor],
+    clean: Tensor,
+    pixels: bool,
+    epsilon: float,
+    step_size: float,
+    steps: int,
+    noise: float = 0.0,
+) -> Tensor:
+    """Raise each example's score by signed steps, from a start up to `noise` away."""
+    low, high = clean - epsilon, clean + epsilon
+    if pixels:
+        low, high = project_box(low, 0, 1), project_box(high, 0, 1)
+    inputs = clean
+    if noise:
+        inputs = project_box(clean + noise * (2 * torch.rand_like(clean) - 1), low, high)
+    for _ in range(steps):
+        inputs = project_box(inputs + step_size * slope(score, inputs).sign(), low, high)
+    return inputs
+
+
+@dataclass
+class Pgd:
+    """Projected sign ascent on the loss: once from the clean input, and again for each restart.
+
+    Restarts begin at random. By default, the steps together cover 2.5 times `epsilon`.
+    """
+
+    epsilon: float = 0.3
+    steps: int = 40
+    step_size: float | None = None
+    restarts: int = 0
+
+    def __post_init__(self) -> None:
+        require_positive("epsilon", self.epsilon)
+        require_count("steps", self.steps)
+        require_positive("step_size", self.size)
+        require_count("restarts", self.restarts, least=0)
+
+    @property
+    def size(self) -> float:
+        return 2.5 * self.epsilon / self.steps if self.step_size is None else self.step_size
+
+    def perturbed(self, model: nn.Module, batch: Batch, at_random: bool = False) -> Tensor:
+        def losses(inputs: Tensor) -> Tensor:
+            return batch.loss.each(model(inputs), batch.targets)
+
+        limits = self.epsilon, self.size, self.steps, self.epsilon * at_random
+        with probing(model):
+            return sign_ascent(losses, batch.inputs, batch.pixels, *limits)
+
+    def errors(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Return each example's worst error, over the clean input and every try."""
+        tries = (self.perturbed(model, batch, number > 0) for number in range(1 + self.restarts))
+        with probing(model), torch.no_grad():
+            errors = [batch.loss.errors(model(it), batch.targets) for it in (batch.inputs, *tries)]
+        return torch.stack(errors).amax(dim=0)
+
+
+class Fgsm(Pgd):
+    """The fast gradient sign method: one step of the whole `epsilon`."""
+
+    def __init__(self, epsilon: float = 0.3) -> None:
+        super().__init__(epsilon, steps=1, step_size=epsilon)
