@@ -12,7 +12,7 @@ from torch import nn
 
 from fedrobust.aggregators.base import Aggregator
 from fedrobust.data.split import TEST, VALIDATION
-from fedrobust.errors import blaming
+from fedrobust.errors import FedrobustError, blaming
 from fedrobust.flower.nodes import SECONDS_TO_REPLY, Nodes
 from fedrobust.flower.participants import Participants
 from fedrobust.flower.protocol import decode, encode
@@ -26,6 +26,8 @@ from fedrobust.results.checkpoint import Arrays, as_array, joined, section
 from fedrobust.results.history import History
 from fedrobust.results.statistics import error_statistics
 from fedrobust.strategies import describe
+
+BLOW_UP = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +128,15 @@ class Experiment:
         scores = {name: participants.score(arrays, side) for name, side in sides.items()}
         if not (np.isfinite(scores[TEST].losses).any() and np.isfinite(scores[TEST].errors).all()):
             raise diverged(len(history))
+        if not sum(history["users_trained"]):
+            raise FedrobustError(
+                "no round changed the model: every user dropped out, or the strategy discarded "
+                "each round, as Flower's privacy wrappers do when a reply is missing"
+            )
+        if not participants.nodes.classes:  # a regression can blow up and still be finite
+            start = participants.score(encode(**read_state(self._module)._asdict()), sides[TEST])
+            if scores[TEST].errors.mean() > BLOW_UP * start.errors.mean() > 0:
+                raise diverged(len(history))
         rows = [
             (side.users, np.full(len(side.users), name), side.sizes, *scores[name])
             for name, side in sides.items()

@@ -1,7 +1,5 @@
 """Checks a simulation, decides where it runs, and wires the data, the ClientApp and the workers."""
 
-import copy
-import hashlib
 import os
 import re
 import sys
@@ -19,16 +17,23 @@ from fedrobust.data.scaling import PIXELS, scaling_kind
 from fedrobust.data.split import TRAIN, split_users
 from fedrobust.errors import InputError, require_choice
 from fedrobust.experiment import Callback
+from fedrobust.fingerprints import fingerprint
 from fedrobust.flower.client import client_app
 from fedrobust.flower.grid import WorkerGrid, serve
 from fedrobust.flower.nodes import Nodes
-from fedrobust.models.building import Model, build_model, default_model, materialized, name_of
+from fedrobust.models.building import (
+    Model,
+    build_model,
+    default_model,
+    materialized,
+    name_of,
+    reseeded,
+)
 from fedrobust.models.checks import check_loss, check_model, probe_inputs
-from fedrobust.models.state import flatten
 from fedrobust.objectives import FiniteMax, Renyi, Trades
 from fedrobust.objectives.catalog import parse_attack, parse_objective
 from fedrobust.objectives.loss import Loss, LossFunction
-from fedrobust.planning import Run, with_cohort
+from fedrobust.planning import Run, as_list, with_cohort
 from fedrobust.prediction import Interface
 from fedrobust.results.environment import hardware, versions
 from fedrobust.results.folder import RunFolder
@@ -61,6 +66,7 @@ class Options(NamedTuple):
     def separate(cls, given: dict[str, Any]) -> tuple["Options", dict[str, Any]]:
         """Return the options among these keywords, and the rest."""
         ours = {key: value for key, value in given.items() if key in cls._fields[:-2]}
+        ours["attacks"] = as_list(ours.get("attacks", ()))
         return cls(**ours), {key: value for key, value in given.items() if key not in ours}
 
 
@@ -75,12 +81,13 @@ def launch(
     runs = _checked_runs(data, runs, options)
     model = default_model(data.example_shape) if model is None else model
 
-    @cache
-    def initial_model(seed: int) -> nn.Module:
-        module = build_model(model, data.example_shape, data.classes or 1, seed)
-        return materialized(module, data, seed)
+    def drawn(seed: int) -> nn.Module:
+        return materialized(
+            build_model(model, data.example_shape, data.classes or 1, seed), data, seed
+        )
 
-    module = initial_model(runs[0].settings.seed)
+    module = drawn(0)
+    initial_model = cache(lambda seed: reseeded(module, drawn(seed)))
     loss = Loss(load_loss(options.loss) if isinstance(options.loss, str) else options.loss)
     interface = _checked_interface(data, module, loss)
     _check_objectives(data, interface, runs, options.attacks)
@@ -88,8 +95,8 @@ def launch(
         "dataset": data.name,
         "data_fingerprint": data.fingerprint,  # before the workers start, so that they inherit it
         "model": name_of(model),
-        "model_fingerprint": _fingerprint(module),
-        "loss": _description(loss.function),
+        "initial_model": _fingerprint(module),
+        "loss": loss.function and f"{name_of(loss.function)} {fingerprint(loss.function)}",
         "precision": options.precision,
     }
     job = size_up(data, module, [run.settings for run in runs])
@@ -164,7 +171,7 @@ def _checked_runs(data: Federation, runs: list[Run], options: Options) -> list[R
 def _checked_interface(data: Federation, module: nn.Module, loss: Loss) -> Interface:
     inputs = probe_inputs(module, data)
     outputs = check_model(module, inputs, data.classes)
-    check_loss(copy.deepcopy(loss).to(torch.device("cpu")).of_batch, outputs, data.classes)
+    check_loss(loss.to(torch.device("cpu")).unreduced, outputs, data.classes)
     tokens = not inputs.is_floating_point()
     pixels = scaling_kind(data, tokens) == PIXELS
     threshold = loss.threshold if data.classes and outputs[0].numel() == 1 else 0.0
@@ -174,8 +181,6 @@ def _checked_interface(data: Federation, module: nn.Module, loss: Loss) -> Inter
 def _check_objectives(
     data: Federation, interface: Interface, runs: list[Run], attacks: Sequence[str]
 ) -> None:
-    if isinstance(attacks, str):
-        raise InputError(f"attacks must be a list, such as [{attacks!r}]")
     chosen = {text: parse_objective(text) for run in runs if (text := run.settings.objective)}
     for text, part in (*chosen.items(), *((text, parse_attack(text)) for text in attacks)):
         if isinstance(part, FiniteMax | Trades | Renyi) and (
@@ -189,20 +194,7 @@ def _check_objectives(
 
 
 def _fingerprint(module: nn.Module) -> str:
-    """Hash what a checkpoint does not hold: the layers, and the frozen parameters."""
-    frozen = flatten((p for p in module.parameters() if not p.requires_grad), torch.float32)
-    shapes = [(name, value.shape) for name, value in module.state_dict().items()]
-    layers = re.sub(r"0x[0-9a-f]+", "", f"{module!r}{shapes}")
-    return hashlib.sha256(layers.encode() + frozen.numpy().tobytes()).hexdigest()
-
-
-def _description(loss: LossFunction | None) -> str | None:
-    if not isinstance(loss, nn.Module):
-        return loss and name_of(loss)
-    options = {
-        k: v for k, v in vars(loss).items() if k[0] != "_" and isinstance(v, float | int | str)
-    }
-    return f"{name_of(loss)}{options | {k: v.tolist() for k, v in loss.state_dict().items()}}"
+    return fingerprint([re.sub(r"0x[0-9a-f]+", "", repr(module)), module.state_dict()])
 
 
 def _address_of_job() -> str | None:

@@ -98,6 +98,6 @@ class Monitor:
 
 def diverged(round: int) -> DivergedError:
     return DivergedError(
-        f"training diverged: by round {round}, users' losses or updates kept being NaN or "
-        "infinite. Lower the learning rate, clip the gradients, or scale the features"
+        f"training diverged: by round {round}, users' losses or updates were NaN, infinite "
+        "or huge. Lower the learning rate, clip the gradients, or scale the features"
     )

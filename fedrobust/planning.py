@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,7 +28,8 @@ def plan_runs(
     vary: Mapping[str, Sequence[Any]] | None = None,
 ) -> list[Run]:
     """Cross each strategy with the values of those keys of `vary` that it takes, and the seeds."""
-    vary = vary or {}
+    strategies, seeds = as_list(strategies), as_list(seeds)
+    vary = {key: as_list(values) for key, values in (vary or {}).items()}
     if not (strategies and len(seeds) and all(map(len, vary.values()))):
         raise InputError("there is nothing to run: give at least one strategy, seed and value")
     if len(strategies) * len(seeds) * math.prod(map(len, vary.values())) > MOST_RUNS:
@@ -45,7 +46,7 @@ def plan_runs(
             changes = dict(zip(keys, values, strict=True))
             name = _labelled(label, changes)
             if not spec and name in variants:
-                raise InputError(f"two strategies are both described as {name}")
+                name += f" #{len(variants) + 1}"
             variants[name] = spec.build(**changes) if spec else (checked_rule(strategy), changes)
     if unused:
         raise InputError(f"no strategy has a parameter {min(unused)!r} left open to vary")
@@ -60,6 +61,13 @@ def plan_runs(
         for seed in dict.fromkeys(seeds)
         for label, (rule, changes) in variants.items()
     ]
+
+
+def as_list(values: Any) -> list[Any]:
+    """Let one value stand for a list of one."""
+    return (
+        list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    )
 
 
 def with_cohort(run: Run, default: int | None, training_users: int) -> Run:

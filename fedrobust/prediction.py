@@ -17,7 +17,7 @@ from fedrobust.data.schema import Schema
 from fedrobust.errors import InputError, first_line
 from fedrobust.files import read_json
 from fedrobust.models.building import Model, build_model
-from fedrobust.objectives.loss import predictions
+from fedrobust.objectives.loss import predictions, with_batch_axis
 from fedrobust.results.checkpoint import require_format
 from fedrobust.settings import MODELS
 
@@ -74,7 +74,7 @@ class Predictor:
         features = self._features(raw)
         inputs = features.astype(np.int64) if self.interface.tokens else self.scaling(features)
         batches = torch.from_numpy(inputs).split(EXAMPLES_PER_PASS)
-        return torch.cat([self.model(batch) for batch in batches])
+        return torch.cat([with_batch_axis(self.model(batch), len(batch)) for batch in batches])
 
     def _features(self, raw: Any) -> NDArray[Any]:
         if self.interface.schema:

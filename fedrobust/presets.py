@@ -6,6 +6,9 @@ _QUICK = {"rounds": 200, "users_per_round": 20, "lr": 0.4, "lr_schedule": "cosin
 _PAPER = {"rounds": 1000, "users_per_round": 100, "lr": 0.32, "lr_schedule": "step"}
 # Nothing is known about the data or the model, so this errs on the side of not diverging.
 _CAUTIOUS = {"rounds": 100, "users_per_round": 20, "lr": 0.05, "lr_schedule": "cosine"}
+_TENTH = {"rounds": 1000, "users_per_round": 10, "lr": 0.3, "lr_schedule": "cosine"}
+_TENTH |= {"augment": 0.04, "weight_decay": 5e-4}
+_BEST = _TENTH | {"rounds": 2500, "users_per_round": 20, "weight_decay": 3e-4}
 
 # By preset: the settings, and how the reference networks differ.
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, dict[str, Any]]]] = {
@@ -14,6 +17,8 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, dict[str, Any]]]] = {
         _PAPER,
         {"linear": {"rounds": 3000, "batch_size": 32, "lr": 1.0, "lr_schedule": "constant"}},
     ),
+    "tenth": (_TENTH, {}),
+    "best": (_BEST, {}),
 }
 
 

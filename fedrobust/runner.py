@@ -13,6 +13,7 @@ import numpy as np
 from rich.progress import MofNCompleteColumn, TaskID
 from torch import nn
 
+from fedrobust.aggregators.calls import attributes_of
 from fedrobust.data.federation import Federation
 from fedrobust.errors import DivergedError, FedrobustError, InputError
 from fedrobust.experiment import Callback, Experiment, RoundReport
@@ -20,12 +21,11 @@ from fedrobust.files import WriteError
 from fedrobust.flower.nodes import Nodes
 from fedrobust.planning import Run
 from fedrobust.prediction import Interface
-from fedrobust.results.checkpoint import Arrays, as_array, as_facts, section
+from fedrobust.results.checkpoint import Arrays, as_array, as_facts, joined, section
 from fedrobust.results.folder import LOGS, RunFiles, RunFolder
 from fedrobust.results.result import Failure, Outcome, Result
 from fedrobust.results.tensorboard import log_rounds
 from fedrobust.runtime.workers import Handler, Workers
-from fedrobust.strategies import describe
 from fedrobust.terminal import notices, progress_bar
 
 SECONDS_BETWEEN_CHECKPOINTS = 1.0
@@ -93,6 +93,8 @@ class Runner:
         self._tensorboard, self._assess = tensorboard, assess
         self._files: dict[Task, RunFiles] = {}
         self._results: dict[Task, Result] = {}
+        # The last checkpoint of a finished run that is being extended, until it is finished again.
+        self._earlier: dict[Task, Arrays] = {}
         self._failures: dict[Task, Failure] = {}
         self._bar = progress_bar(MofNCompleteColumn(), visible=progress)
         self._lines: dict[Task, TaskID] = {}
@@ -147,8 +149,12 @@ class Runner:
 
     def summarize(self, provenance: dict[str, Any]) -> None:
         if self._folder and (self._results or (self._failures and self._folder.has_checkpoints)):
-            finished = (task for task in self._tasks if task in self._results)
-            results = {self._files[task].name: self._results[task] for task in finished}
+            results = {
+                self._files[task].name: self._results.get(task)
+                or self._result(task, self._earlier[task])
+                for task in self._tasks
+                if task in self._results or task in self._earlier
+            }
             self._folder.summarize(results, self.outcome.failures, provenance)
 
     def report(self, data: Federation | None = None) -> None:
@@ -164,6 +170,8 @@ class Runner:
     def _pick_up(self, task: Task) -> None:
         task.shards, task.checkpoint = self._files[task].shards, self._files[task].load()
         rounds = task.run.settings.rounds
+        if earlier := section(task.checkpoint, "earlier"):
+            self._earlier[task] = earlier
         if "failure" in task.checkpoint:
             self._failures[task] = Failure(**as_facts(task.checkpoint["failure"]))
         elif "summary" in task.checkpoint:
@@ -171,6 +179,8 @@ class Runner:
                 self._finish(task)
             elif not section(task.checkpoint, "strategy"):
                 raise InputError(f"cannot extend {task.name}: its strategy's state was not saved")
+            else:
+                self._earlier[task] = task.checkpoint
 
     def _keep(self, task: Task, checkpoint: Arrays, since: float) -> None:
         first_round, task.checkpoint = task.rounds_done + 1, checkpoint
@@ -178,18 +188,25 @@ class Runner:
             if self._tensorboard:
                 logs = self._folder.path / LOGS / self._files[task].path.name
                 log_rounds(logs, section(checkpoint, "history"), first_round)
-            self._files[task].save(checkpoint)
+            earlier = {} if "summary" in checkpoint else self._earlier.get(task, {})
+            self._files[task].save(checkpoint | joined(earlier=earlier))
         task.seconds_to_save = time.perf_counter() - since
         if "summary" in checkpoint:
             if failures := int(np.sum(checkpoint["history/users_failed"])):
                 message = f"{task.name}: left out {failures:,} NaN or infinite losses or updates"
                 notices.print(message, style="yellow")
+            if idle := int(np.sum(checkpoint["history/users_trained"] == 0)):
+                notices.print(f"{task.name}: {idle:,} rounds changed nothing", style="yellow")
             self._finish(task)
 
-    def _finish(self, task: Task) -> None:
-        result = Result.from_checkpoint(task.checkpoint, task.module, self._interface)
+    def _result(self, task: Task, checkpoint: Arrays) -> Result:
+        result = Result.from_checkpoint(checkpoint, task.module, self._interface)
         if self._assess:
             self._assess(result)
+        return result
+
+    def _finish(self, task: Task) -> None:
+        result = self._result(task, task.checkpoint)
         if self._folder:
             self._files[task].publish(result)
         self._results[task] = result
@@ -206,7 +223,8 @@ class Runner:
             self._failures[task] = failure
             # It would diverge again. Any other error may be mended, so that run is tried again.
             if self._folder and isinstance(error, DivergedError):
-                self._files[task].save(task.checkpoint | {"failure": as_array(failure._asdict())})
+                kept = task.checkpoint | joined(earlier=self._earlier.get(task, {}))
+                self._files[task].save(kept | {"failure": as_array(failure._asdict())})
 
     def _announce(self, path: str) -> None:
         if not self._path_is_known:
@@ -228,7 +246,7 @@ def _config(task: Task) -> dict[str, Any]:
     return {
         "strategy": label,
         "seed": settings.seed,
-        "aggregator": describe(rule),
+        "rule": {"the rule": type(rule).__name__} | attributes_of(rule),
         "settings": asdict(settings),
         "shards": task.shards,
     }

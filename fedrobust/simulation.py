@@ -11,7 +11,7 @@ from fedrobust.errors import InputError
 from fedrobust.experiment import Callback
 from fedrobust.launch import Options, launch
 from fedrobust.models.building import Model
-from fedrobust.planning import Run, plan_runs
+from fedrobust.planning import Run, as_list, plan_runs
 from fedrobust.results.folder import RunFolder
 from fedrobust.results.result import Outcome, Result
 from fedrobust.strategies import Rule
@@ -52,7 +52,9 @@ def simulate(
     """
     given, settings = Options.separate(options)
     runs = plan_runs([aggregator], [seed], settings)
-    return _launch(data, model, runs, given._replace(callbacks=callbacks), out, resume).results[0]
+    return _launch(
+        data, model, runs, given._replace(callbacks=as_list(callbacks)), out, resume
+    ).results[0]
 
 
 def sweep(
@@ -73,8 +75,7 @@ def sweep(
     given, settings = Options.separate(options)
     if "seed" in settings:
         raise InputError("a sweep takes seeds=, a sequence")
-    listed: Any = strategies if isinstance(strategies, list | tuple) else [strategies]
-    runs = plan_runs(listed, seeds, settings, vary)
+    runs = plan_runs(strategies, seeds, settings, vary)
     return _launch(data, model, runs, given, out, resume=out is not None)
 
 

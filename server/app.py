@@ -11,7 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedrobust.data.scaling import PIXELS
 from fedrobust.errors import InputError
 from fedrobust.flower.nodes import Nodes
-from fedrobust.models.building import build_model, name_of
+from fedrobust.models.building import build_model, name_of, reseeded
 from fedrobust.models.checks import check_model
 from fedrobust.planning import plan_runs, with_cohort
 from fedrobust.prediction import Interface
@@ -34,7 +34,8 @@ def main(grid: Grid, context: Context) -> None:
     with RunFolder(out, config["resume"]) as folder:
         nodes = Nodes(grid, expected=config["nodes"])
         shape, model = nodes.example_shape, config["model"]
-        module = build_model(model, shape, config["classes"], config["seed"])
+        seeds = 0, config["seed"]
+        module = reseeded(*(build_model(model, shape, config["classes"], seed) for seed in seeds))
         check_model(module, torch.zeros(2, *shape), nodes.classes)
         interface = Interface(shape, config["classes"], pixels=nodes.scaling_kind == PIXELS)
         shared = {"dataset": nodes.dataset, "data_fingerprint": nodes.fingerprint}

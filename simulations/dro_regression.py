@@ -46,7 +46,7 @@ def experiment(flags: argparse.Namespace) -> Findings:
     for panel, (name, tilt) in zip(panels, TILTS.items(), strict=True):
         errors = np.abs(new_x @ fit(x, y, tilt) - new_y)
         groups = [errors[~minority], errors[minority]]
-        panel.hist(groups, 80, (0, 5.5), stacked=True, label=["majority", "minority"])
+        panel.hist(groups, 80, range=(0, 5.5), stacked=True, label=["majority", "minority"])
         panel.set(title=name, ylabel="examples")
         numbers = errors.mean(), groups[0].mean(), groups[1].mean(), np.percentile(errors, 95)
         rows.append([name, *(f"{number:.2f}" for number in numbers)])

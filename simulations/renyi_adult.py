@@ -15,16 +15,17 @@ from torch import Tensor, nn
 import fedrobust as fr
 from fedrobust.data.named import adult_files
 from fedrobust.data.tables.reading import new_rows
+from fedrobust.errors import require_count
 from fedrobust.objectives import Batch, Renyi, parity
 from fedrobust.objectives.loss import class_scores
 from fedrobust.report.script import Findings, run_script, script_parser
 from fedrobust.report.tables import Table
 from fedrobust.terminal import notices
 
-TEMPERATURE = 0.25
-STRENGTHS = (0, 0.5, 1.5, 5, 15, 50, 150)
-FEDERATED_STRENGTHS = (0, 5, 50, 150)
-TARGET = 98
+TEMPERATURE, RATE = 0.1, 0.2
+STRENGTHS = (0, 0.3, 1, 3, 10, 30, 100)
+FEDERATED_STRENGTHS = (0, 3, 30)
+TARGET = 97
 
 
 class Point(NamedTuple):
@@ -64,7 +65,7 @@ def logistic(features: int) -> nn.Module:
 def fit_centrally(batch: Batch, objective: Any, steps: int) -> nn.Module:
     torch.manual_seed(0)
     model = logistic(batch.inputs.shape[1])
-    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    optimizer = torch.optim.Adam(model.parameters(), RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
         optimizer.zero_grad()
@@ -84,7 +85,8 @@ def fit_over_users(data: fr.Federation, strength: float, rounds: int) -> fr.Resu
         users_per_round=len(data.users),
         batch_size=len(data.labels),
         server_optimizer="adam",
-        server_lr=0.03,
+        lr=1,
+        server_lr=RATE,
         server_lr_schedule="cosine",
         split="within",
         test_fraction=0.01,
@@ -100,7 +102,8 @@ def experiment(flags: argparse.Namespace) -> Findings:
         fr.load(test_file, sensitive="sex", partition="iid:users=1"),
     )
     assert data.schema
-    test_features, steps = new_rows(test_file, data.schema), 5000 if flags.full else 400
+    require_count("steps", steps := flags.steps or (5000 if flags.full else 400))
+    test_features = new_rows(test_file, data.schema)
 
     def point(strength: float, model: nn.Module, scaling: Any) -> Point:
         def decide(features: Any) -> Any:
@@ -163,6 +166,6 @@ def experiment(flags: argparse.Namespace) -> Findings:
 
 
 if __name__ == "__main__":
-    run_script(
-        "renyi_adult", script_parser(__doc__, "the published 5,000 steps", "adult"), experiment
-    )
+    parser = script_parser(__doc__, "the published 5,000 steps", "adult")
+    parser.add_argument("--steps", type=int, metavar="N")
+    run_script("renyi_adult", parser, experiment)

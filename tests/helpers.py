@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import gzip
 import io
 import socket
 import threading
@@ -49,6 +50,11 @@ def handwriting(writers=12, seed=0, sizes=(5, 30)):
     images = (shapes[labels] + random.integers(0, 56, (len(writer), 28, 28))).astype(np.uint8)
     names = np.array([f"f{number:04}_{number % 7}" for number in range(writers)])
     return {"images": images, "labels": labels, "writer": writer, "writer_names": names}
+
+
+def idx(array):
+    header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+    return gzip.compress(header + array.astype(np.uint8).tobytes())
 
 
 def parquet_bytes(arrays):

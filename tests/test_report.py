@@ -93,6 +93,13 @@ def test_folders_are_pooled_only_where_their_runs_are_alike(tmp_path, monkeypatc
     quietly(random_federation([8] * 12), out="d")
     assert list(read_study([Path("a"), Path("b")]).runs["fedavg"]) == [0, 1]
     assert list(read_study([Path("a"), Path("c")]).runs) == ["fedavg (a)", "fedavg (c)"]
+    vary = {"vary": {"lr": [0.1, 0.5]}, "rounds": 1, "progress": False}
+    fr.sweep(data, "linear", ["tilted", "fedavg"], out="e", **vary)
+    study = read_study([Path("e")])
+    assert (study.baseline, study.baseline_for("tilted:lr=0.5")) == (
+        "fedavg:lr=0.1",
+        "fedavg:lr=0.5",
+    )
     for folders, message in (
         ("a d --out x", "different data"),
         ("a b", "--out"),

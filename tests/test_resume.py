@@ -6,6 +6,8 @@ import resource
 import signal
 import subprocess
 import sys
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -49,11 +51,12 @@ class Remembering(fr.Aggregator):
 
 
 class Hiding(fr.Aggregator):
-    calls = 0
+    def __init__(self):
+        self.calls = defaultdict(lambda: 1)  # which cannot be pickled
 
     def weights(self, cohort):
-        self.calls += 1
-        return cohort.sizes ** (self.calls / 5)
+        self.calls["all"] += 1
+        return cohort.sizes ** (self.calls["all"] / 5)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +93,52 @@ def test_a_finished_run_is_extended_and_not_redone():
     assert [report.round for report in seen] == list(range(1, 8))
     assert np.array_equal(flat(longer.model), flat(quietly(DATA, rounds=7, **options).model))
     assert json.loads(Path("o/summary.json").read_text())["runs"][0]["rounds"] == 7
+
+
+def test_an_interrupted_extension_keeps_the_finished_results_and_can_be_shortened(monkeypatch):
+    def stop_the_second(_, task, report):
+        if (task.run.label, report.round) == ("tilted", 5):
+            raise KeyboardInterrupt
+
+    def sweep(rounds):
+        fr.sweep(DATA, "linear", ["fedavg", "tilted"], rounds=rounds, out="o", progress=False)
+
+    def listed():
+        return [run["rounds"] for run in json.loads(Path("o/summary.json").read_text())["runs"]]
+
+    sweep(3)
+    with monkeypatch.context() as patch:
+        patch.setattr("fedrobust.runner.Runner._show_round", stop_the_second)
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                sweep(6)
+            assert listed() == [6, 3]
+    with pytest.raises(KeyboardInterrupt):
+        quietly(DATA, rounds=10_000, out="p", callbacks=interrupt_at(4))
+    assert quietly(DATA, rounds=5, out="p", resume=True).summary["rounds"] == 5
+
+
+def test_other_weights_and_parameters_under_any_name_are_noticed():
+    class Top(fr.Aggregator):
+        def __init__(self, count):
+            self._limits = [count]
+
+        def weights(self, cohort):
+            return cohort.sizes.clip(max=self._limits[0])
+
+    def smoothed(amount):
+        return partial(nn.functional.cross_entropy, label_smoothing=amount)
+
+    options = {"model": nn.Linear(6, 3), "aggregator": Top(5), "loss": smoothed(0.1)}
+    quietly(DATA, out="o", **options)
+    quietly(DATA, out="o", resume=True, **options | {"aggregator": Top(5), "loss": smoothed(0.1)})
+    for change, message in (
+        ({"model": nn.Linear(6, 3)}, "initial_model was"),
+        ({"aggregator": Top(6)}, r"_limits of Top, seed 0 was list\(5\)"),
+        ({"loss": smoothed(0.2)}, "loss was"),
+    ):
+        with pytest.raises(fr.InputError, match=message):
+            quietly(DATA, out="o", resume=True, **options | change)
 
 
 def snapshot(folder):

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
 
 import fedrobust as fr
 from fedrobust.cli import main
@@ -81,6 +82,22 @@ def test_an_exception_ends_only_its_own_runs_and_is_shown_once(tmp_path, monkeyp
     Path("mine.py").write_text(rule.format("sizes"))
     assert main(flags) == 0
     assert "2 of 4 runs to do" in capsys.readouterr().err
+
+
+def test_every_seed_saves_the_frozen_values_that_it_trained_with(tmp_path):
+    def build(features, outputs):
+        frozen = nn.Linear(features, 20).requires_grad_(False)
+        return nn.Sequential(frozen, nn.Tanh(), nn.Linear(20, outputs))
+
+    options = {"seeds": [1, 2], "rounds": 5, "out": tmp_path, "progress": False}
+    for result in fr.sweep(DATA, build, "fedavg", **options).results:
+        wrong = (
+            fr.load_model(tmp_path, seed=result.summary["seed"], model=build).predict(DATA.features)
+            != DATA.labels
+        )
+        assert np.add.reduceat(wrong, DATA.offsets[:-1]) / DATA.sizes == pytest.approx(
+            result.users["error"]
+        )
 
 
 def test_a_callback_sees_each_model_and_can_end_the_run():

@@ -1,9 +1,7 @@
 """How the platform calls a rule: every answer is checked, and every error names its round."""
 
 import copy
-import pickle
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedrobust.aggregators.base import Aggregator, Cohort, Population, Updates, Vector
 from fedrobust.errors import InputError, blaming
+from fedrobust.fingerprints import fingerprint
 
 _FIRST_STATE = "_state_before_first_run"
 
@@ -24,10 +23,10 @@ class RunningRule:
         self.needs_updates = type(aggregator).combine is not Aggregator.combine
         # So that an object that is used twice gives the same run twice.
         first_state = vars(aggregator).setdefault(_FIRST_STATE, aggregator.state)
-        aggregator.state = copy.deepcopy(first_state)
+        vars(aggregator)["state"] = copy.deepcopy(first_state)  # a dataclass may be frozen
         with blaming(f"{self._name}.setup"):
             aggregator.setup(copy.deepcopy(population))
-        self._attributes = self._snapshot()
+        self._attributes = attributes_of(self._aggregator)
 
     def weights(self, cohort: Cohort) -> Vector:
         """Return the rule's weights, scaled to sum to 1."""
@@ -59,7 +58,7 @@ class RunningRule:
 
     def unsaveable(self) -> list[str]:
         """Name what the rule remembers that a checkpoint would lose."""
-        now = self._snapshot()
+        now = attributes_of(self._aggregator)
         changed = [name for name in now if now[name] != self._attributes.get(name)]
         state = self._aggregator.state
         return changed + [f"state[{key!r}]" for key in state if not _is_array(key, state[key])]
@@ -68,18 +67,15 @@ class RunningRule:
         return {key: np.array(value) for key, value in self._aggregator.state.items()}
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
-        self._aggregator.state = {
+        vars(self._aggregator)["state"] = {
             key: value.copy() if value.ndim else value.item() for key, value in saved.items()
         }
 
-    def _snapshot(self) -> dict[str, bytes]:
-        snapshot = {}
-        for name, value in vars(self._aggregator).items():
-            if name not in ("state", _FIRST_STATE):
-                # Only compared, never loaded. Functions and open files are not state.
-                with suppress(pickle.PicklingError, TypeError, AttributeError):
-                    snapshot[name] = pickle.dumps(value)
-        return snapshot
+
+def attributes_of(rule: object) -> dict[str, str]:
+    """Fingerprint all that a rule holds outside its `state`."""
+    held = vars(rule).items()
+    return {name: fingerprint(value) for name, value in held if name not in ("state", _FIRST_STATE)}
 
 
 def _is_array(key: object, value: object) -> bool:

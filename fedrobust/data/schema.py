@@ -31,19 +31,23 @@ class Column:
 class Schema:
     """`classes` are the target's values by class number, and empty for regression.
 
-    `header` names every column of a file that has no header of its own.
+    `header` names every column of a file that has no header of its own. `decimal` is the mark
+    that it was read with.
     """
 
     columns: tuple[Column, ...]
     classes: tuple[Any, ...]
     header: tuple[str, ...] = ()
+    decimal: str | None = None
 
     @classmethod
     def from_json(cls, facts: dict[str, Any]) -> Self:
         columns = (
             Column(**it | {"categories": tuple(it["categories"])}) for it in facts["columns"]
         )
-        return cls(tuple(columns), tuple(facts["classes"]), tuple(facts["header"]))
+        return cls(
+            tuple(columns), tuple(facts["classes"]), tuple(facts["header"]), facts["decimal"]
+        )
 
     @property
     def width(self) -> int:

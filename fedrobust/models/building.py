@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from fedrobust.data.federation import Federation
-from fedrobust.errors import InputError, blaming
+from fedrobust.errors import InputError, blaming, first_line
 from fedrobust.models.checks import probe_inputs
 from fedrobust.models.networks import SMALLEST_IMAGE, convnet, linear, mlp
+from fedrobust.models.state import read_state, with_state
 from fedrobust.randomness import Purpose, generator
 from fedrobust.settings import MODELS
 from fedrobust.user_code import load_definition
@@ -27,7 +28,7 @@ def build_model(model: Model, shape: tuple[int, ...], outputs: int, seed: int) -
     """Return a module of our own on the CPU, leaving PyTorch's global generator as it was."""
     with seeded_initialization(seed):
         if isinstance(model, nn.Module):
-            return copy.deepcopy(model).cpu()
+            return _copied(model).cpu()
         factory = _factory(model) if isinstance(model, str) else model
         if not callable(factory):
             raise InputError(
@@ -37,7 +38,16 @@ def build_model(model: Model, shape: tuple[int, ...], outputs: int, seed: int) -
             module = factory(**_arguments(factory, shape, outputs))
     if not isinstance(module, nn.Module):
         raise InputError(f"{name_of(model)} must return a torch.nn.Module; got {module!r}")
-    return module.cpu()
+    return _copied(module).cpu()
+
+
+def reseeded(base: nn.Module, drawn: nn.Module) -> nn.Module:
+    """Take the trainable parameters from `drawn`, and all else from the model of seed 0.
+
+    Nodes keep one module for every run, and only those parameters and the buffers travel.
+    """
+    state = read_state(base)._replace(parameters=read_state(drawn).parameters)
+    return with_state(base, state).train(base.training)
 
 
 def default_model(shape: tuple[int, ...]) -> str:
@@ -67,6 +77,16 @@ def name_of(model: object) -> str:
         return Path(model).name if ".py" in model else model.lower()
     name = getattr(model, "__name__", type(model).__name__)
     return f"{name}()" if name in MODELS else name  # not to be taken for a reference network
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    try:
+        return copy.deepcopy(module)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"the model cannot be copied ({first_line(error)}). For weight_norm or spectral_norm, "
+            "use those in torch.nn.utils.parametrizations"
+        ) from error
 
 
 def _factory(name: str) -> Callable[..., nn.Module]:

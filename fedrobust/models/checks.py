@@ -63,7 +63,12 @@ def check_loss(loss: Callable[..., torch.Tensor], outputs: torch.Tensor, classes
     targets = torch.zeros(len(outputs), dtype=torch.int64 if classes else torch.float32)
     try:
         value = loss(outputs.detach().requires_grad_(), targets)
-        value.backward()
+        value.mean().backward()
+        if value.numel() not in (1, len(outputs)):
+            raise ValueError(
+                f"it returns shape {tuple(value.shape)}, not one number or one per example. "
+                "A single output's targets have that output's shape"
+            )
     except Exception as error:
         raise InputError(
             f"the loss does not fit outputs of shape {tuple(outputs.shape)}: {first_line(error)}"

@@ -41,9 +41,13 @@ class Loss:
         return self
 
     def of_batch(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        value = self.unreduced(outputs, targets)
+        return value.mean() if value.ndim else value
+
+    def unreduced(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if self.function is None:
             return _default(outputs, targets, "mean")
-        return self.function(outputs, _fitted(targets, outputs)).mean()
+        return self.function(outputs, _fitted(targets, outputs))
 
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return each example's loss, as if it were alone in its batch."""
@@ -82,6 +86,11 @@ def predictions(outputs: Tensor, threshold: float, regression: bool) -> Tensor:
     if not _is_single(outputs):
         return outputs.argmax(dim=1)
     return outputs.flatten() if regression else (outputs.flatten() > threshold).long()
+
+
+def with_batch_axis(outputs: Tensor, examples: int) -> Tensor:
+    """A model that ends in `squeeze()` loses this axis on a single example."""
+    return outputs[None] if examples == 1 and outputs.shape[:1] != (1,) else outputs
 
 
 def class_scores(outputs: Tensor) -> Tensor:

@@ -70,8 +70,8 @@ def _settings(
     """Return the baseline's settings, and each strategy's summary with what it changes."""
     usual = study.first.summary["settings"] | {"seed": None}
     rows = []
-    for name, runs in study.runs.items():
-        summary = next(iter(runs.values())).summary
+    for name in study.runs:
+        summary = study.summary(name)
         own = summary["settings"] | {"seed": None}
         failed = {"users_failed": int(study.values(name, "users_failed").sum())}
         rows.append((name, summary | failed, {k: v for k, v in own.items() if v != usual.get(k)}))

@@ -19,7 +19,6 @@ from fedrobust.results.csv_files import unescaped
 from fedrobust.results.statistics import Unit
 
 IMAGES = "worst_users.npz"
-BASELINES = ("fedavg", "fedavg:weighting=size")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +45,29 @@ class Study:
     @cached_property
     def baseline(self) -> str:
         """FedAvg if it is there, and else the first strategy."""
-        return next(
-            (name for name in self.runs if name.lower() in BASELINES), next(iter(self.runs))
+        return next(iter(self._fedavgs or self.runs))
+
+    @cached_property
+    def _fedavgs(self) -> list[str]:
+        return [
+            name
+            for name in self.runs
+            if self.summary(name)["aggregator"] == "fedavg:weighting=size"
+            and not self.summary(name)["settings"]["proximal_mu"]
+        ]
+
+    def baseline_for(self, strategy: str) -> str:
+        """Return the other FedAvg that has the same settings, if there is one, else the baseline."""
+        settings = {
+            it: self.summary(it)["settings"] | {"seed": 0} for it in (strategy, *self._fedavgs)
+        }
+        alike = (
+            it for it in self._fedavgs if it != strategy and settings[it] == settings[strategy]
         )
+        return next(alike, self.baseline)
+
+    def summary(self, strategy: str) -> dict[str, Any]:
+        return next(iter(self.runs[strategy].values())).summary
 
     @property
     def first(self) -> Record:
@@ -64,12 +83,12 @@ class Study:
     def pooled(self, strategy: str, column: str) -> NDArray[Any]:
         return np.concatenate([getattr(run, column) for run in self.runs[strategy].values()])
 
-    def pairs(self, strategy: str) -> list[tuple[Record, Record]]:
+    def pairs(self, strategy: str, baseline: str | None = None) -> list[tuple[Record, Record]]:
         """Return the baseline's and this strategy's runs on the same seed and test users."""
         theirs = self.runs[strategy]
         return [
             (run, theirs[seed])
-            for seed, run in self.runs[self.baseline].items()
+            for seed, run in self.runs[baseline or self.baseline].items()
             if seed in theirs and np.array_equal(run.users, theirs[seed].users)
         ]
 
@@ -85,9 +104,7 @@ def read_study(folders: Sequence[Path]) -> Study:
             raise InputError(f"{folder} and {folders[0]} were run on different data")
         for record in _records(folder, summary["runs"]):
             settings = record.summary["settings"] | {"seed": None}
-            setup = repr(
-                [settings, *(summary.get(k) for k in ("model", "model_fingerprint", "loss"))]
-            )
+            setup = repr([settings, *(summary.get(k) for k in ("model", "initial_model", "loss"))])
             found[record.summary["strategy"]].append((folder, setup, record))
         if (folder / IMAGES).exists():
             with reading(folder / IMAGES), np.load(folder / IMAGES, allow_pickle=False) as saved:

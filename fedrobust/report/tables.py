@@ -66,11 +66,13 @@ def errors_table(study: Study) -> Table:
 def differences_table(study: Study) -> Table:
     rows = []
     for name in study.runs:
-        if name != study.baseline and (pairs := study.pairs(name)):
+        against = study.baseline_for(name)
+        if name != study.baseline and (pairs := study.pairs(name, against)):
             changes = np.concatenate([ours.errors - base.errors for base, ours in pairs])
             cells = (_interval(it, study.unit) for it in paired_differences(pairs, COMPARED))
             shares = f"{(changes < 0).mean():.0%} / {(changes > 0).mean():.0%}"
-            rows.append([name, str(len(pairs)), *cells, shares])
+            label = name + f" (from {against})" * (against != study.baseline)
+            rows.append([label, str(len(pairs)), *cells, shares])
     note = (
         "Negative is better. Brackets hold paired 95% confidence intervals, not corrected for the "
         "number of comparisons; a difference whose interval includes zero is within noise. With "

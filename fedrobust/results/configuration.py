@@ -8,22 +8,24 @@ from fedrobust.settings import Settings
 Config = dict[str, Any]
 
 
-def merged(saved: Config, wanted: Config) -> Config:
-    """Return `wanted`, with the folder and shards of each run that was already begun.
+def merged(saved: Config, wanted: Config, rounds_done: dict[str, int]) -> Config:
+    """Return `wanted`, with the folder and shards of each run that has a checkpoint.
 
-    Runs may be added and lengthened. Any other difference is refused, by name.
+    Runs may be added, and their length changed. Any other difference is refused, by name.
     """
-    _require_same(saved["shared"], wanted["shared"], "")
+    begun = [run for run in saved["runs"] if run["folder"] in rounds_done]
+    if begun:
+        _require_same(saved["shared"], wanted["shared"], "")
     runs = {(run["strategy"], run["seed"]): run for run in wanted["runs"]}
-    for old in saved["runs"]:
+    for old in begun:
         key, name = (old["strategy"], old["seed"]), f"{old['strategy']}, seed {old['seed']}"
         if key not in runs:
             asked = "; ".join(f"{strategy}, seed {seed}" for strategy, seed in runs)
             raise InputError(f"it holds {name}, which is not among the runs asked for: {asked}")
         new, before = runs[key], old["settings"]
         rounds = new["settings"]["rounds"]
-        _require_same({"aggregator": old["aggregator"]}, new, f" of {name}")
-        if rounds > before["rounds"]:
+        _require_same(old["rule"], new["rule"], f" of {name}")
+        if rounds != before["rounds"] and rounds >= rounds_done[old["folder"]]:
             if not Settings(**before).can_be_extended:
                 raise InputError(
                     f"rounds of {name} was {before['rounds']} and is now {rounds}, but a cosine "

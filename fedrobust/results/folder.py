@@ -111,12 +111,21 @@ class RunFolder:
         if (self.path / CONFIG).exists():
             saved = read_json(self.path / CONFIG)
             require_format(self.path, saved.get("format"))
+            begun = (RunFiles(self.path, run["folder"], 0) for run in saved["runs"])
+            done = {
+                it.name: len(held.get("history/round", ())) for it in begun if (held := it.load())
+            }
             try:
-                config = merged(saved, config)
+                config = merged(saved, config, done)
             except InputError as error:
                 raise InputError(f"cannot resume {self.path}: {error}") from None
         new = [run for run in config["runs"] if "folder" not in run]
-        for number, run in enumerate(new, len(runs) - len(new) + 1):
+        taken = [
+            int(found[0])
+            for it in self.path.glob(f"{RUNS}/*")
+            if (found := re.match(r"\d+", it.name))
+        ]
+        for number, run in enumerate(new, max(taken, default=0) + 1):
             strategy = re.sub(r"[^A-Za-z0-9.]+", "-", run["strategy"])[-60:].strip("-")
             run["folder"] = f"{RUNS}/{number:02}-{strategy}-seed{run['seed']}"
         for run in config["runs"]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fedrobust.models.state import ModelState, flatten, trainable, unflatten, write_state
+from fedrobust.objectives.loss import with_batch_axis
 from fedrobust.training.local_step import LocalStep, Tensors
 from fedrobust.training.path import BatchNorm, CohortUpdate, TrainingPath, Workload, own_generator
 from fedrobust.training.schedule import Schedule
@@ -128,7 +129,7 @@ class LoopPath(TrainingPath):
                         loss = self.objective(model, self.examples.batch(batch[:count], self.loss))
                     else:
                         # A copy, because a model may change its inputs in place.
-                        outputs = self.module(inputs[:count].clone())
+                        outputs = with_batch_axis(self.module(inputs[:count].clone()), count)
                         loss = self.loss.of_batch(outputs.float(), targets[:count])
                 yield loss
                 if count == 1:

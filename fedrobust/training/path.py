@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedrobust.models.state import ModelState, write_state
 from fedrobust.objectives.base import Objective
-from fedrobust.objectives.loss import Loss
+from fedrobust.objectives.loss import Loss, with_batch_axis
 from fedrobust.training.examples import Examples
 from fedrobust.training.schedule import Schedule
 
@@ -83,7 +83,7 @@ class TrainingPath(ABC):
         for chunk in rows.split(128 if self.device.type == "cpu" else 4096):
             with torch.no_grad(), self.autocast():
                 logits = self.module(self.examples.inputs(chunk))
-            yield logits.float()
+            yield with_batch_axis(logits, len(chunk)).float()
 
     def without_dropout(self) -> AbstractContextManager[object]:
         """Paths draw their masks differently, so they can only be compared without."""

@@ -1,4 +1,3 @@
-import gzip
 import hashlib
 import json
 import time
@@ -10,7 +9,7 @@ import pytest
 import fedrobust as fr
 from fedrobust.cli import main
 from fedrobust.data import cache, download, named
-from tests.helpers import data_host, handwriting, parquet_bytes
+from tests.helpers import data_host, handwriting, idx, parquet_bytes
 
 ARRAYS = handwriting()
 PARQUET = parquet_bytes(ARRAYS)
@@ -142,11 +141,6 @@ def test_generated_glyphs_have_unequal_writers_and_a_small_minority():
 def test_real_writers_load_whole(real_writers):
     data = fr.load(real_writers)
     assert (len(data.users), len(data.labels), data.classes) == (1730, 391_892, 62)
-
-
-def idx(array):
-    header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
-    return gzip.compress(header + array.astype(np.uint8).tobytes())
 
 
 @pytest.mark.parametrize("name", ["mnist", "fashion-mnist"])

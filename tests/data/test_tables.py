@@ -120,6 +120,14 @@ def test_parquet_equals_csv(load):
         (text()[:-20], {}, "cut short"),
         (text().encode("cp1252"), {}, "not UTF-8"),
         (text().encode("utf-16"), {}, "not UTF-8"),
+        (text()[:-2], {}, "is it .* cut short"),
+        (text(delimiter="\t").replace("\till\n", '\t"ill\n', 1), {}, "quote that is not closed"),
+        (
+            text([[*row[:5], n % 3 + 0.5 if n else "none?"] for n, row in enumerate(ROWS)]),
+            {},
+            "'none\\?'",
+        ),
+        (text().replace("2024-", "05-Jan-2024 "), {}, "write them as 2024-12-31"),
         (text(), {"target": "death"}, "no column 'death'; its columns are: Hospital, Age"),
         (text(header=None), {}, "no header with a column 'hospital'"),
         (text(), {"target": "Hospital"}, "both the user and the target"),
@@ -148,6 +156,14 @@ def test_options_settle_what_is_ambiguous(load):
         ("Age", "category"),
         ("Ward", "category"),
     ]
+
+
+def test_new_rows_are_read_with_the_same_decimal_mark_and_codes(load, tmp_path):
+    rows = [[it[0], f"1.{it[1]}0", f"0{it[1] % 3}", it[5]] for it in ROWS]
+    content = text(rows, ["hospital", "dose", "code", "outcome"], delimiter=";")
+    result = quietly(load(content, decimal=",", categorical=["code"]), "mlp")
+    typed = {"dose": [1000 + 10 * it[1] for it in ROWS], "code": [it[1] % 3 for it in ROWS]}
+    assert result.outputs(tmp_path / "patients.csv").equal(result.outputs(typed))
 
 
 def test_rows_without_a_user_or_a_target_are_left_out_aloud(load, capsys):

@@ -129,6 +129,12 @@ def test_a_stock_strategy_never_sees_a_non_finite_update_and_counters_stay_integ
     assert result.model[0].num_batches_tracked.dtype == torch.int64
 
 
+def test_a_run_whose_every_round_is_discarded_is_an_error():
+    private = stock.DifferentialPrivacyServerSideFixedClipping(stock.FedAvg(), 0.1, 1, 7)
+    with pytest.raises(fr.FedrobustError, match="no round changed the model"):
+        quietly(DATA, MLP, private, user_dropout=0.7, **OPTIONS)
+
+
 def test_waiting_for_nodes_that_will_never_come_is_an_error():
     with pytest.raises(fr.InputError, match="waiting for more nodes than the 4 there are"):
         quietly(DATA, MLP, stock.FedAvg(min_available_nodes=50))

@@ -192,6 +192,24 @@ def test_regression_reaches_least_squares_and_reports_absolute_errors():
     )
 
 
+def test_regression_survives_squeeze_and_refuses_broadcasts_and_blow_ups():
+    class Squeezed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    x = np.random.default_rng(0).normal(size=(258, 3))
+    data, options = (
+        fr.Federation.from_arrays(x, x.sum(1), np.arange(258) % 2),
+        {"users_per_round": 1},
+    )
+    result = quietly(data, Squeezed(3, 1), **options)
+    assert result.predict(x[:1]) == pytest.approx([x[0].sum()], abs=0.1)
+    with pytest.raises(fr.InputError, match=r"returns shape \(3, 3\)"):
+        quietly(data, loss=lambda outputs, targets: (outputs[:, 0] - targets).abs(), **options)
+    with pytest.raises(fr.DivergedError):
+        quietly(data, lr=1.5, rounds=2, **options)
+
+
 def test_a_token_outside_the_embedding_is_refused():
     module, data = example("embedding and LSTM", 8, SIZES)
     data.features[7, 3] = 50

@@ -58,6 +58,7 @@ def read_delimited(path: Path, wanted: Sequence[str], fallback: Sequence[str] = 
     if not any(row.first_line >= skip for row in readings[separator]):
         raise InputError("it has a header and no rows")
     table = _read_rows(path, separator, skip, positions)
+    _require_closed_quotes(table, separator)
     if has_header:
         return Cells(first.cells, _data_rows(table, first.cells).columns, True, separator)
     names = list(fallback) if len(fallback) == width else positions
@@ -149,6 +150,17 @@ def _read_rows(path: Path, separator: str, skip: int, names: list[str]) -> Any:
                 f"short, or a separator not in quotes? The row is: {ragged[0].text[:80]!r}"
             ) from error
         raise InputError(NOT_UTF8 if "UTF8" in str(error) else str(error)) from error
+
+
+def _require_closed_quotes(table: Any, separator: str) -> None:
+    """A stray quote makes one cell of the rows that follow it."""
+    whole_row = rf"[\r\n]([^\r\n{separator}]*[{separator}]){{{min(table.num_columns - 1, 500)}}}"
+    for column in table.columns:
+        swallowed = pc.match_substring_regex(column, whole_row)
+        if (row := pc.index(swallowed, True).as_py()) >= 0:
+            raise InputError(
+                f"row {row + 1} has a quote that is not closed, before {column[row].as_py()[:30]!r}"
+            )
 
 
 def _data_rows(table: Any, header: list[str]) -> Any:

@@ -47,6 +47,8 @@ def encode(
             block[:, 1:] = np.isnan(block[:, :1])
             continue
         slots = {category: [slot] for slot, category in enumerate(column.categories)}
+        # A data frame has read codes such as 01 as numbers.
+        slots = {str(int(key)): at for key, at in slots.items() if key and key.isdecimal()} | slots
         lit = [
             _buckets(word) if column.kind == TEXT else slots.get(word, []) for word in cells.words
         ]
@@ -71,7 +73,11 @@ def read_target(
         labels = np.where(np.isnan(numbers), np.nan, np.searchsorted(levels, numbers))
     else:
         if not task:
-            values.require_plain_words()
+            values.require_plain_words(fewest=0)
+        last = values.words[values.codes[-1]]
+        longer = [word for word in values.words if last and word != last and word.startswith(last)]
+        if longer and values.words.count(last) == (values.codes == values.codes[-1]).sum() == 1:
+            raise InputError(f"its last row has the class {last!r}; is it {longer[0]!r} cut short?")
         # A class is called what most of its rows call it.
         texts, order = values.texts(), np.argsort(np.bincount(values.codes), kind="stable")
         spellings = {values.words[code]: texts[code] for code in order if values.words[code]}

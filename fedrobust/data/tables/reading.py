@@ -73,7 +73,9 @@ def new_rows(raw: Any, schema: Schema) -> NDArray[np.float32]:
             cells = _cells_in_memory(raw)
         values = [Values(name, cells.columns[position_of(name, cells.names)]) for name in names]
         rows = np.arange(len(cells.columns[0]))
-        return encode(schema.columns, values, _decimal_mark(values, cells.separator), rows)
+        return encode(
+            schema.columns, values, _decimal_mark(values, cells.separator, schema.decimal), rows
+        )
 
 
 def _read_cells(path: Path, wanted: Sequence[str], header: Sequence[str]) -> Cells:
@@ -156,7 +158,7 @@ def _federation(cells: Cells, name: str, layout: Layout) -> Federation:
 
     described = zip(values, inputs, strict=True)
     columns = tuple(describe_column(it, mark, index in codes) for it, index in described)
-    schema = Schema(columns, classes, () if cells.has_header else tuple(names))
+    schema = Schema(columns, classes, () if cells.has_header else tuple(names), mark)
     features = encode(columns, values, mark, rows)
     if user is not None:
         examples = ", ".join(map(str, classes[:3])) or "amounts"
@@ -186,9 +188,12 @@ def _owners(users: Values) -> tuple[NDArray[np.str_], Indices]:
     return ids, places[users.codes]
 
 
-def _decimal_mark(columns: Sequence[Values], separator: str) -> str | None:
+def _decimal_mark(
+    columns: Sequence[Values], separator: str, usual: str | None = None
+) -> str | None:
     """Go by the columns that only one mark fits. Without any, a point is usual beside commas."""
     evident = {min(marks) for column in columns if len(marks := column.decimal_marks) == 1}
     if evident:
         return evident.pop() if len(evident) == 1 else None
-    return None if separator == ";" or any(column.has_commas for column in columns) else "."
+    doubtful = separator == ";" or any(column.has_commas for column in columns)
+    return usual or (None if doubtful else ".")

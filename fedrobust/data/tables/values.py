@@ -27,7 +27,11 @@ _FORMS = {
     ",": _NUMBER.format(mark=",", group=r"\."),
 }
 _ISO_DATE = r"^\d{4}-\d\d-\d\d"
-_OTHER_DATE = r"^(\d{1,2}[-/.]\d{1,2}[-/.](\d{4}|\d\d)|\d{4}[/.]\d{1,2}[/.]\d{1,2})($|[ ,t])"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_WORDY = rf"(\d\d?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ]\d{{2,4}}"
+_OTHER_DATE = (
+    r"^(\d{1,2}[-/.]\d{1,2}[-/.](\d{4}|\d\d)|\d{4}[/.]\d{1,2}[/.]\d{1,2}|" + _WORDY + r")($|[ ,t])"
+)
 
 
 class Values:
@@ -100,16 +104,16 @@ class Values:
             return self._is_typed_date
         return bool(self._mostly(self._matching(self.distinct, _ISO_DATE)))
 
-    def require_plain_words(self) -> None:
+    def require_plain_words(self, fewest: int = FEWEST_AMOUNTS) -> None:
         """Refuse numbers or dates that would silently become categories."""
         if self._mostly(dated := self._matching(pc.utf8_lower(self.distinct), _OTHER_DATE)):
             raise InputError(
-                f"column {self.name!r} has dates such as {self._first(dated)!r}, whose order of "
-                "day and month is not known; write them as 2024-12-31, or use --ignore"
+                f"column {self.name!r} has dates such as {self._first(dated)!r}; write them as "
+                "2024-12-31, so that the order of day and month is clear, or use --ignore"
             )
         given = pc.is_valid(self._bare).to_numpy(False)
         numeric = (self._fits["."] | self._fits[","]) & given
-        if self._mostly(numeric) and (numeric.sum() > FEWEST_AMOUNTS or (numeric == given).all()):
+        if self._mostly(numeric) and (numeric.sum() > fewest or (numeric == given).all()):
             raise self._not_a_number()
 
     def numbers(self, mark: str | None) -> NDArray[np.float64]:
