@@ -6,9 +6,11 @@ Both get the same radius, epsilon, sigma and optimiser. Each solution is scored 
 which is exact here. Exits with 1 if they disagree.
 """
 
+import copy
 import sys
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,7 +24,7 @@ from fedrobust.objectives import Batch, Wasserstein
 from fedrobust.objectives.loss import Loss
 
 RADIUS, EPSILON, SAMPLES, STEPS = 0.3, 0.05, 10, 600
-TOLERANCE = 0.01
+TOLERANCE = 0.002
 
 
 class Logistic(nn.Module):
@@ -60,35 +62,39 @@ def exact_value(weights: np.ndarray, x: np.ndarray, sigma: float) -> float:
 def race(examples: int, features: int) -> bool:
     torch.manual_seed(0)
     x, sigma = torch.randn(examples, features) + features**-0.5, RADIUS / features**0.5
-    ours, theirs = (nn.Linear(features, 1, bias=False) for _ in range(2))
-    theirs.load_state_dict(ours.state_dict())
-    objective = Wasserstein(RADIUS, EPSILON, sigma=sigma, samples=SAMPLES)
-    batch = Batch(x, torch.zeros(examples), loss=Loss(Logistic()))
-    peer = robustify(
-        Logistic(), theirs, torch.tensor(RADIUS), x, None,
-        n_samples=SAMPLES, epsilon=EPSILON, sigma=sigma, adapt=None, imp_samp=False,
-    )  # fmt: skip
-    seconds = (
-        descend(ours.parameters(), lambda: objective(ours, batch)),
-        descend(peer.parameters(), lambda: peer(x)),
-    )
-    data, found = (
-        x.double().numpy(),
-        [it.weight.detach().double().numpy()[0] for it in (ours, theirs)],
-    )
-    best = minimize(exact_value, found[0], (data, sigma), "L-BFGS-B", options={"maxiter": 3}).fun
-    values = [exact_value(weights, data, sigma) for weights in found]
-    gap = np.linalg.norm(found[0] - found[1]) / np.linalg.norm(found[1])
-    print(
-        f"| {examples:,} x {features} | {values[0]:.5f} | {values[1]:.5f} | {best:.5f} | {gap:.1%} "
-        f"| {seconds[0]:.1f} | {seconds[1]:.1f} |",
-        flush=True,
-    )
-    return abs(values[0] - values[1]) <= TOLERANCE * best
+    start, data = nn.Linear(features, 1, bias=False), x.double().numpy()
+
+    def ours(model: nn.Module) -> float:
+        objective = Wasserstein(RADIUS, EPSILON, sigma=sigma, samples=SAMPLES)
+        batch = Batch(x, torch.zeros(examples), loss=Loss(Logistic()))
+        return descend(model.parameters(), lambda: objective(model, batch))
+
+    def theirs(samples: int, importance: bool, model: nn.Module) -> float:
+        dual = robustify(
+            Logistic(), model, torch.tensor(RADIUS), x, None,
+            n_samples=samples, epsilon=EPSILON, sigma=sigma, adapt=None, imp_samp=importance,
+        )  # fmt: skip
+        return descend(dual.parameters(), lambda: dual(x))
+
+    contenders: dict[str, Callable[[nn.Module], float]] = {
+        f"fedrobust, {SAMPLES} draws": ours,
+        f"skwdro, {SAMPLES} draws": partial(theirs, SAMPLES, False),
+        f"skwdro, {SAMPLES} draws, importance sampling": partial(theirs, SAMPLES, True),
+        f"skwdro, {10 * SAMPLES} draws": partial(theirs, 10 * SAMPLES, False),
+    }
+    values, best = [], None
+    for name, fit in contenders.items():
+        seconds = fit(model := copy.deepcopy(start))
+        weights = model.weight.detach().double().numpy()[0]
+        best = best or minimize(exact_value, weights, (data, sigma), options={"maxiter": 3})
+        values.append(exact_value(weights, data, sigma))
+        distance = np.linalg.norm(weights - best.x) / np.linalg.norm(best.x)
+        cells = f"{values[-1]:.5f} | {best.fun:.5f} | {distance:.1%} | {seconds:.1f}"
+        print(f"| {examples:,} x {features} | {name} | {cells} |", flush=True)
+    return abs(values[0] - min(values[1:])) <= TOLERANCE * values[0]
 
 
 if __name__ == "__main__":
-    print("| data | our value | skwdro's | polished | weights differ by | our s | skwdro's s |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print("| data | solver | value | optimum | weights off by | s |\n|---|---|--:|--:|--:|--:|")
     agreed = [race(200, 2), race(2000, 20)]
     sys.exit(not all(agreed))

@@ -53,8 +53,8 @@ def experiment(flags: argparse.Namespace) -> Findings:
     panels[0].legend(frameon=False)
     panels[-1].set_xlabel("absolute residual on new data")
     note = (
-        f"{count:,} training examples, {MINORITY_SHARE:.0%} of them in the minority. The talk shows "
-        "the histograms drawing together, and publishes no numbers."
+        f"{count:,} training examples, {MINORITY_SHARE:.0%} of them in the minority. The talk "
+        "shows the histograms drawing together, and publishes no numbers."
     )
     head = ["method", "mean", "majority", "minority", "p95"]
     return Findings(figure, [Table("Absolute residuals", note, head, rows)])

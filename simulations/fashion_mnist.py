@@ -42,17 +42,16 @@ def network() -> nn.Module:
     return model.to(memory_format=torch.channels_last)
 
 
-def weight_rule(method: str, full: bool) -> fr.Aggregator:
+def weight_rule(method: str) -> fr.Aggregator:
     if method == "mean loss":
         return fr.FedAvg()
     if method == "hard maximum":
         return fr.Superquantile(theta=1 / len(CLASSES))
-    # A full batch solves for the weights. Small ones ascend slowly, which averages out their noise.
-    return fr.MinMax(LAMBDA / len(CLASSES), steps=1, step_size=1 if full else 0.03)
+    return fr.ChiSquarePenalty(LAMBDA / len(CLASSES))  # Proj(losses / lambda)
 
 
 def train(images: list[Tensor], method: str, full: bool, steps: int) -> nn.Module:
-    model, rule = network().to(images[0].device), weight_rule(method, full)
+    model, rule = network().to(images[0].device), weight_rule(method)
     optimizer = (torch.optim.SGD if full else torch.optim.Adam)(model.parameters())
     for step in range(steps):
         cosine = QUICK_RATE * (1 + np.cos(np.pi * step / steps)) / 2

@@ -157,9 +157,9 @@ def experiment(flags: argparse.Namespace) -> Findings:
     by_gap.set(xlabel="demographic-parity violation")
     by_ratio.legend(frameon=False)
     note = (
-        f"On adult.test, after {steps:,} steps, at the least strength that reaches a p% of {TARGET} "
-        "on the training rows, or else the greatest. The talk draws curves without numbers; the "
-        "authors' code records 85.27% with no penalty."
+        f"On adult.test, after {steps:,} steps, at the least strength that reaches a p% of "
+        f"{TARGET} on the training rows, or else the greatest. The talk draws curves without "
+        "numbers; the authors' code records 85.27% with no penalty."
     )
     head = ["penalty", "strength", "accuracy", "p%", "violation"]
     return Findings(figure, [Table("Accuracy and fairness", note, head, rows)])

@@ -44,7 +44,7 @@ def approach_to_the_limit() -> Table:
         objective = Wasserstein(radius=0.5, epsilon=penalty, delta=penalty / 10)
 
         def dual(logarithm: float) -> float:
-            return objective.dual(model, batch, torch.tensor(logarithm).exp()).item()
+            return objective.dual(model, batch, float(np.exp(logarithm))).item()
 
         return minimize_scalar(dual, bounds=(-9, 9)).fun
 

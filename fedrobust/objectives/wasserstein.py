@@ -57,37 +57,48 @@ class Wasserstein(Objective):
         slopes = _slopes(model, batch)
         linear = slopes.flatten(1).square().sum(1).mean().sqrt().item() / (2 * self.radius)
         self.multiplier = max(linear * math.exp(self._log_multiple), SMALLEST_MULTIPLIER)
-        multiplier = slopes.new_tensor(self.multiplier, dtype=torch.float64, requires_grad=True)
-        with torch.enable_grad():
-            value = self.dual(model, batch, multiplier, slopes)
-            (unspent,) = torch.autograd.grad(value, multiplier, retain_graph=True)
-        self._log_multiple -= MULTIPLIER_RATE * (unspent / self.radius**2).clamp(-3, 1).item()
-        return value.to(slopes.dtype)
+        value, spent = self._estimate(model, batch, self.multiplier, slopes)
+        # The dual's derivative in lambda is the part of the budget that is not spent.
+        self._log_multiple += MULTIPLIER_RATE * min(spent / self.radius**2 - 1, 3)
+        return value
 
-    def dual(
-        self, model: nn.Module, batch: Batch, multiplier: Tensor, slopes: Tensor | None = None
-    ) -> Tensor:
-        """Estimate the dual at this lambda, in log space and in float64.
+    def dual(self, model: nn.Module, batch: Batch, multiplier: float) -> Tensor:
+        """Estimate the dual at this lambda."""
+        return self._estimate(model, batch, multiplier, _slopes(model, batch))[0]
+
+    def _estimate(
+        self, model: nn.Module, batch: Batch, multiplier: float, slopes: Tensor
+    ) -> tuple[Tensor, float]:
+        """Return the dual, and what the worst distribution spends of the budget.
 
         The draws come from the Gaussian that would be exact for a linear loss, and are reweighted.
         Draws from the reference itself would miss all the mass once tau is small.
         """
-        slopes = _slopes(model, batch) if slopes is None else slopes
         clean, size = batch.inputs, batch.inputs[0].numel()
         variance = self.radius**2 / (2 * size) if self.sigma is None else self.sigma**2
         tau = self.epsilon + multiplier * self.delta
-        curvature = 2 * multiplier.item() + tau.item() / variance
-        spread = math.sqrt(tau.item() / curvature)
-        noise = torch.randn(self.samples, *clean.shape, device=clean.device).double()
-        moves = slopes / curvature + spread * noise
-        costs, noises = (it.flatten(2).square().sum(2) for it in (moves, noise))
-        log_ratios = (noises - costs / variance + size * math.log(spread**2 / variance)) / 2
+        curvature = 2 * multiplier + tau / variance
+        spread = math.sqrt(tau / curvature)
+        noise = clean.new_empty(self.samples, *clean.shape).normal_(std=spread)
+        outputs = model((clean + slopes / curvature + noise).flatten(0, 1))
+        losses = batch.loss.each(outputs, batch.targets.repeat(self.samples)).view(len(noise), -1)
 
-        outputs = model((clean + moves).to(clean.dtype).flatten(0, 1))
-        losses = batch.loss.each(outputs, batch.targets.repeat(self.samples)).view_as(costs)
-        exponents = (losses - multiplier * costs) / tau + log_ratios
-        soft_maxima = tau * (exponents.logsumexp(dim=0) - math.log(self.samples))
-        return multiplier * self.radius**2 + soft_maxima.mean()
+        # With the reweighting, the cost's square cancels, and no large terms are left to subtract.
+        slopes, noise = slopes.flatten(1), noise.flatten(2)
+        steepness, along = slopes.square().sum(1), torch.linalg.vecdot(noise, slopes)
+        gains = losses - along - steepness / (2 * curvature)
+        constant = size / 2 * math.log(spread**2 / variance) - math.log(self.samples)
+        top = gains.detach().amax(dim=0)
+        soft_maxima = top + tau * (((gains - top) / tau).logsumexp(dim=0) + constant)
+        with torch.no_grad():
+            costs = (steepness / curvature + 2 * along) / curvature + torch.linalg.vecdot(
+                noise, noise
+            )
+            divergences = (losses - multiplier * costs - soft_maxima) / tau
+            spent = (((gains - top) / tau).softmax(dim=0) * (costs + self.delta * divergences)).sum(
+                0
+            )
+        return multiplier * self.radius**2 + soft_maxima.mean(), spent.mean().item()
 
 
 def _slopes(model: nn.Module, batch: Batch) -> Tensor:

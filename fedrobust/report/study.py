@@ -57,7 +57,7 @@ class Study:
         ]
 
     def baseline_for(self, strategy: str) -> str:
-        """Return the other FedAvg that has the same settings, if there is one, else the baseline."""
+        """Return another FedAvg that has the same settings, or else the baseline."""
         settings = {
             it: self.summary(it)["settings"] | {"seed": 0} for it in (strategy, *self._fedavgs)
         }

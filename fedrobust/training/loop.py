@@ -87,10 +87,8 @@ class LoopPath(TrainingPath):
             values = [
                 loss.item() for losses in self._by_user(schedule, generator) for loss in losses
             ]
-        sums = np.add.reduceat(
-            [values * schedule.counts, schedule.counts], schedule.first_batches, axis=1
-        )
-        return sums[0] / sums[1]
+        counts, starts = schedule.counts, schedule.first_batches
+        return np.add.reduceat(np.array(values) * counts, starts) / np.add.reduceat(counts, starts)
 
     @np.errstate(invalid="ignore", over="ignore")
     def _drift(self, before: NDArray[np.float64], starts: Tensors) -> NDArray[np.float64]:

@@ -89,6 +89,7 @@ SAVINGS = {
         "Surgery", "SURGERY", 5
     ),
     "index column": text([[n, *row] for n, row in enumerate(ROWS)], ["", *HEADER]),
+    "row of units": text([["", "years", "mmHg", "", "date", ""], *ROWS]),
     "two files joined": text(ROWS[:100]) + text(ROWS[100:]),
     "markers of missing": text().replace(",,", ", ?,", 5).replace(",,", ",N/A,"),
 }

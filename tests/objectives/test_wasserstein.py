@@ -27,9 +27,7 @@ def closed_form(multiplier, radius, epsilon, delta, sigma):
 )
 @pytest.mark.parametrize("multiplier", [1e-6, 0.7, 1e4])
 def test_the_dual_of_a_linear_loss_has_its_closed_form(settings, multiplier):
-    value = Wasserstein(*settings).dual(
-        LINEAR, BATCH, torch.tensor(multiplier, dtype=torch.float64)
-    )
+    value = Wasserstein(*settings).dual(LINEAR, BATCH, multiplier)
     assert value.item() == pytest.approx(closed_form(multiplier, *settings), rel=1e-6)
 
 
@@ -37,9 +35,7 @@ def test_the_dual_of_a_logistic_loss_matches_quadrature():
     torch.manual_seed(0)
     model, batch = nn.Linear(1, 1), Batch(torch.tensor([[0.3]]), torch.tensor([1]))
     model.weight.data[:], model.bias.data[:] = 2, 0
-    value = Wasserstein(0.4, 0.1, 0.05, sigma=0.3, samples=200_000).dual(
-        model, batch, torch.tensor(2.0)
-    )
+    value = Wasserstein(0.4, 0.1, 0.05, sigma=0.3, samples=200_000).dual(model, batch, 2.0)
 
     def integrand(z):
         return np.exp((np.logaddexp(0, -2 * z) - 2 * (z - 0.3) ** 2) / 0.2) * stats.norm.pdf(

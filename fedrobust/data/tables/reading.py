@@ -112,67 +112,80 @@ def _cells_in_memory(raw: Any) -> Cells:
     return Cells([str(key) for key in raw], [pa.chunked_array([column]) for column in columns])
 
 
-def _federation(cells: Cells, name: str, layout: Layout) -> Federation:
-    names = cells.names
-    if layout.target is None:
-        raise InputError(f"say what to predict with --target; its columns are: {listed(names)}")
-    if not len(cells.columns[0]):
-        raise InputError("it has no rows")
+class _Roles(NamedTuple):
+    """Columns by position."""
 
+    user: int | None
+    target: int
+    sensitive: int | None
+    inputs: list[int]
+    categorical: set[int]
+
+
+def _roles(names: list[str], layout: Layout) -> _Roles:
     def positions(columns: Sequence[str | int] | str) -> set[int]:
         return {
             position_of(it, names) for it in ([columns] if isinstance(columns, str) else columns)
         }
 
-    user = None if layout.user_column is None else position_of(layout.user_column, names)
-    goal, codes = position_of(layout.target, names), positions(layout.categorical)
-    guarded = None if layout.sensitive is None else position_of(layout.sensitive, names)
-    if user == goal:
-        raise InputError(f"column {names[goal]!r} cannot be both the user and the target")
-    # A column with no name is an index or a stray separator.
-    nameless = {
-        i for i, it in enumerate(names) if not it or it.startswith(("Unnamed: ", "__index"))
-    }
-    inputs = sorted(
-        set(range(len(names))) - {user, goal, guarded} - nameless - positions(layout.ignore)
-    )
+    given = layout.user_column, layout.target, layout.sensitive
+    user, target, sensitive = (None if it is None else position_of(it, names) for it in given)
+    if target is None:
+        raise InputError(f"say what to predict with --target; its columns are: {listed(names)}")
+    if user == target:
+        raise InputError(f"column {names[target]!r} cannot be both the user and the target")
+    left_out = {user, target, sensitive} | positions(layout.ignore)
+    inputs = [
+        position_of(name, names)  # which refuses a name that two columns have
+        for index, name in enumerate(names)
+        # A column with no name is an index or a stray separator.
+        if index not in left_out and name and not name.startswith(("Unnamed: ", "__index"))
+    ]
     if not inputs:
         raise InputError("it has no columns besides the user and the target")
-    values = [
-        Values(names[position_of(names[index], names)], cells.columns[index]) for index in inputs
-    ]
-    target = Values(names[goal], cells.columns[goal])
-    mark = layout.decimal or _decimal_mark([*values, target], cells.separator)
+    return _Roles(user, target, sensitive, inputs, positions(layout.categorical))
 
-    labels, classes = read_target(
-        target, mark, layout.task or ("classification" if goal in codes else None)
-    )
-    ids, owners = np.array([name]), np.zeros(len(labels), np.int64)
-    if user is not None:
-        ids, owners = _owners(Values(names[user], cells.columns[user]))
-    kept = np.flatnonzero(~np.isnan(labels) & (ids != "")[owners])
-    if not len(kept):
+
+def _federation(cells: Cells, name: str, layout: Layout) -> Federation:
+    names, roles = cells.names, _roles(cells.names, layout)
+
+    def column(index: int) -> Values:
+        return Values(names[index], cells.columns[index])
+
+    usable = column(roles.target).is_given
+    if roles.user is not None:
+        usable &= column(roles.user).is_filled
+    if not usable.any():
         raise InputError("no row has both a user and a target")
-    present, offsets, order = group_by_user(owners[kept])
-    rows = kept[order]
+    if not usable.all():  # such as a row of units, which must not decide how a column is read
+        cells = cells._replace(columns=[it.filter(usable) for it in cells.columns])
+    values, target = [column(index) for index in roles.inputs], column(roles.target)
+    mark = layout.decimal or _decimal_mark([*values, target], cells.separator)
+    task = layout.task or ("classification" if roles.target in roles.categorical else None)
+    labels, classes = read_target(target, mark, task)
 
-    described = zip(values, inputs, strict=True)
-    columns = tuple(describe_column(it, mark, index in codes) for it, index in described)
+    ids, owners = np.array([name]), np.zeros(len(labels), np.int64)
+    if roles.user is not None:
+        ids, owners = _owners(column(roles.user))
+    kept = np.flatnonzero(~np.isnan(labels))
+    present, offsets, order = group_by_user(owners[kept])
+    rows, groups = kept[order], None
+    if roles.sensitive is not None:
+        attribute = column(roles.sensitive)
+        groups = numbered_groups(np.array(attribute.words)[attribute.codes[rows]], len(rows))
+    described = zip(values, roles.inputs, strict=True)
+    columns = tuple(describe_column(it, mark, at in roles.categorical) for it, at in described)
     schema = Schema(columns, classes, () if cells.has_header else tuple(names), mark)
     features = encode(columns, values, mark, rows)
-    if user is not None:
-        examples = ", ".join(map(str, classes[:3])) or "amounts"
+
+    if roles.user is not None:
         notices.print(
-            f"Users from column {names[user]} ({', '.join(ids[present][:3])}); "
-            f"target from column {names[goal]} ({examples})"
+            f"Users from column {names[roles.user]} ({', '.join(ids[present][:3])}); target from "
+            f"column {target.name} ({', '.join(map(str, classes[:3])) or 'amounts'})"
         )
-    if left_out := len(labels) - len(rows):
+    if left_out := len(usable) - len(rows):
         notices.print(f"Left out {left_out:,} rows that have no user or no target", style="yellow")
     typed = labels[rows].astype(np.int64 if classes else np.float32)
-    groups = None
-    if guarded is not None:
-        attribute = Values(names[guarded], cells.columns[guarded])
-        groups = numbered_groups(np.array(attribute.words)[attribute.codes[rows]], len(rows))
     return Federation(features, typed, ids[present], offsets, name, schema, groups)
 
 

@@ -66,6 +66,20 @@ class Values:
         """The distinct values, with the spellings of one category made the same."""
         return [_canonical(text) for text in self.distinct.to_pylist()]
 
+    @property
+    def is_filled(self) -> NDArray[np.bool_]:
+        """Which rows are not empty."""
+        return pc.not_equal(self.distinct, "").to_numpy(False)[self.codes]
+
+    @property
+    def is_given(self) -> NDArray[np.bool_]:
+        """Which rows are neither empty nor marked as missing."""
+        if self._is_typed_number:
+            return ~self._cells.is_null(nan_is_null=True).to_numpy()
+        return ~pc.is_in(pc.utf8_lower(self.distinct), pa.array(MISSING)).to_numpy(False)[
+            self.codes
+        ]
+
     def texts(self) -> list[str]:
         return [unicodedata.normalize("NFC", text) for text in self.distinct.to_pylist()]
 
