@@ -16,16 +16,23 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 benchmark: .venv/installed-peers
-	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite paper wide untuned
+	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite paper stock wide untuned
+	$(BIN)/python -m benchmarks.aggregators
+	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.scale population
+	$(BIN)/python -m benchmarks.scale parquet --data $(DATA)
+	$(BIN)/python -m benchmarks.overheads --data $(DATA)
+	$(BIN)/python -m benchmarks.wasserstein
 
 gpu-check: .venv/installed-dev .venv/installed-peers
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no GPU")'
-	$(BIN)/python -m pytest tests/training tests/runtime
+	$(BIN)/python -m pytest tests/training tests/objectives tests/runtime
 	$(BIN)/python -m benchmarks.interfaces --data $(DATA) --rounds 1000
 	for precision in auto float32; do \
 	    $(BIN)/fedrobust run --data $(DATA) --preset paper --seed 1 2 3 --precision $$precision || exit; \
 	done
 	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite paper untuned wide
+	$(BIN)/python -m benchmarks.models
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("fedrobust needs Python 3.11+: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'

@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from fedrobust.models.networks import initialized
+
 
 def build(shape: tuple[int, ...], outputs: int) -> nn.Module:
     channels, height, width = shape
@@ -13,7 +15,5 @@ def build(shape: tuple[int, ...], outputs: int) -> nn.Module:
         nn.Linear(64 * (height // 4 - 3) * (width // 4 - 3), 192), nn.ReLU(),
         nn.Linear(192, outputs),
     )  # fmt: skip
-    for layer in model[:-1]:
-        if isinstance(layer, nn.Conv2d | nn.Linear):  # the default start is too small at this depth
-            nn.init.kaiming_normal_(layer.weight)
+    initialized(model[:-1], nn.init.kaiming_normal_)  # the default start is too small at this depth
     return model

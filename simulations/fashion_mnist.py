@@ -11,6 +11,7 @@ from torch.nn import functional
 import fedrobust as fr
 from fedrobust.data.named import standard_images
 from fedrobust.errors import require_count
+from fedrobust.models.networks import initialized
 from fedrobust.report.script import Findings, run_script, script_parser
 from fedrobust.report.tables import Table
 from fedrobust.results.statistics import PERCENT
@@ -36,10 +37,7 @@ def network() -> nn.Module:
         nn.Conv2d(5, 10, 3), nn.MaxPool2d(2), nn.Tanh(),
         nn.Flatten(), nn.Linear(250, 100), nn.Tanh(), nn.Linear(100, 10),
     )  # fmt: skip
-    for layer in model:
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            nn.init.xavier_normal_(layer.weight)
-    return model.to(memory_format=torch.channels_last)
+    return initialized(model, nn.init.xavier_normal_).to(memory_format=torch.channels_last)
 
 
 def weight_rule(method: str) -> fr.Aggregator:

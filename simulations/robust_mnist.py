@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fedrobust.data.named import standard_images
 from fedrobust.errors import require_count
+from fedrobust.models.networks import initialized
 from fedrobust.objectives import Batch, Fgsm, FiniteMax, Pgd, PgdTraining, Trades
 from fedrobust.report.script import Findings, run_script, script_parser
 from fedrobust.report.tables import Table
@@ -40,10 +41,7 @@ def network() -> nn.Module:
         nn.Conv2d(20, 50, 5), nn.MaxPool2d(2), nn.ReLU(),
         nn.Flatten(), nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, 10),
     )  # fmt: skip
-    for layer in model:
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            nn.init.xavier_normal_(layer.weight)
-    return model.to(memory_format=torch.channels_last)
+    return initialized(model, nn.init.xavier_normal_).to(memory_format=torch.channels_last)
 
 
 def train(objective: Any, x: Tensor, y: Tensor, examples: int, full: bool) -> nn.Module:

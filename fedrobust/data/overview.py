@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 from numpy.typing import NDArray
 from scipy import sparse
 
@@ -65,6 +66,8 @@ def _draw(data: Federation, classes: Indices, skews: NDArray[np.float64], path: 
     low, high = data.sizes.min(), data.sizes.max() + 1
     by_size.hist(data.sizes, np.geomspace(low, high, 31) if high > 30 * low else 30)
     by_size.set(xlabel="examples", ylabel="users", xscale="log" if high > 30 * low else "linear")
+    if high > 30 * low:
+        by_size.xaxis.set_major_formatter(LogFormatter())
     by_skew.hist(skews, 30, range=(0, 1), color="C1")
     by_skew.set(xlabel="label skew", ylabel="users")
     ranks = np.linspace(0, len(skews) - 1, min(len(skews), MOST_USERS_DRAWN)).astype(int)

@@ -40,7 +40,8 @@ def histograms(study: Study) -> Figure:
     errors = {name: unit.scale * study.pooled(name, "errors") for name in study.runs}
     largest = max(values.max() for values in errors.values()) or 1.0
     bins = int(np.clip(2 * math.sqrt(max(map(len, errors.values()))), 10, 60))
-    figure, panels = _panels(len(errors), 1 if len(errors) <= 6 else 2, 1.1)
+    columns = 1 if len(errors) <= 6 else 2
+    figure, panels = _panels(len(errors), columns, 1.1)
     for index, (panel, name) in enumerate(zip(panels, errors, strict=True)):
         mean, p10, p90 = (
             study.values(name, f"{key}_error").mean() for key in ("mean", "p10", "p90")
@@ -53,7 +54,7 @@ def histograms(study: Study) -> Figure:
         )
         for percentile in (p10, p90):
             panel.axvline(unit.scale * percentile, color="0.15", linestyle="--", linewidth=1.1)
-        _name_panel(panel, name, index, 60)
+        _name_panel(panel, name, index, 84 // columns)
         numbers = f"mean {unit(mean)}\np10 {unit(p10)}\np90 {unit(p90)}"
         panel.annotate(numbers, (1, 1), xycoords="axes fraction", ha="right", va="top", bbox=_PLATE)
         panel.yaxis.set_major_locator(MaxNLocator(3, integer=True))
@@ -104,7 +105,7 @@ def rounds(study: Study) -> Figure | None:
 
 
 def tradeoff(study: Study) -> Figure:
-    """Mean against tail; lower left is better. Lines join one rule's values of a parameter."""
+    """Lower left is better. Lines join one rule's values of a parameter."""
     figure, panels = _side_by_side(study)
     for panel, key, label in zip(
         panels, ("p90", "worst_decile"), ("p90", "worst 10%"), strict=True
@@ -125,7 +126,7 @@ def tradeoff(study: Study) -> Figure:
 
 
 def gains(study: Study) -> Figure | None:
-    """Who gains and who loses: a dot is a user, who gains if it is below the line."""
+    """A dot is a test user, who gains if it is below the line."""
     names = [name for name in study.runs if name != study.baseline and study.pairs(name)]
     if not names:
         return None
@@ -136,7 +137,7 @@ def gains(study: Study) -> Figure | None:
         index = list(study.runs).index(name)
         _dots(panel, before, after - before, index)
         panel.axhline(0, color="0.15", linewidth=0.8)
-        _name_panel(panel, name, index, 36)
+        _name_panel(panel, name, index, 84 // min(len(names), 3))
         shares = f"{(after < before).mean():.0%} gain\n{(after > before).mean():.0%} lose"
         panel.annotate(shares, (1, 1), xycoords="axes fraction", ha="right", va="top", bbox=_PLATE)
     return _labelled(figure, f"{study.unit.name} under {_short(study.baseline, 40)}", "change")
@@ -162,7 +163,7 @@ def sizes(study: Study) -> Figure:
 
 
 def weights(study: Study) -> Figure | None:
-    """Where the weight went: a dot is a training user's weight per round drawn; 1 is average."""
+    """A dot is a training user's weight per round drawn, in the first seed; 1 is average."""
     names = [name for name, runs in study.runs.items() if all(it.weights for it in runs.values())]
     if not names:
         return None
@@ -172,9 +173,10 @@ def weights(study: Study) -> Figure | None:
         size, drawn, weight = (
             tally[key][tally["rounds"] > 0] for key in ("examples", "rounds", "weight")
         )
-        _dots(panel, size, weight / drawn * drawn.sum() / weight.sum(), index)
+        weight = weight / drawn * drawn.sum() / weight.sum()
+        _dots(panel, size, weight, index)
         _log_if_wide(panel, size)
-        _name_panel(panel, name, index, 36)
+        _name_panel(panel, name, index, 84 // min(len(names), 3))
         top = np.sort(weight)[-math.ceil(len(weight) / 10) :].sum() / weight.sum()
         panel.annotate(
             f"top tenth: {top:.0%}",

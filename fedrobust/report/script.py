@@ -38,7 +38,7 @@ def run_script(
     flags = parser.parse_args()
     out = flags.out or Path("runs", time.strftime(f"{name}-%Y%m%d-%H%M%S"))
 
-    @rc_context(STYLE)
+    @rc_context(STYLE | {"text.parse_math": True})  # for log axes; no text here is a user's
     def carry_out() -> None:
         if (out / f"{name}.md").exists():
             raise InputError(f"{out} already holds {name}.md; choose another folder")
