@@ -2,39 +2,47 @@
 
 import hashlib
 import inspect
+import io
+import logging
 import random
+import sys
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from functools import partial
+from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-DEEPEST = 8
+DEEPEST = 24
 LONGEST = 80
 
 
-def fingerprint(value: Any, depth: int = 0) -> str:
+def fingerprint(value: Any, seen: set[int] | None = None) -> str:
     """Plain values stay readable. Code counts by its name and the values that it has captured."""
-    if value is None or isinstance(value, int | float | str | bytes | np.generic):
+    if value is None or isinstance(
+        value, int | float | str | bytes | range | PurePath | np.generic
+    ):
         text = repr(value)
-    elif hasattr(value, "detach") and not isinstance(value, type):
+    elif (torch := sys.modules.get("torch")) and torch.is_tensor(value):
         return fingerprint(value.detach().cpu().double().numpy())
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return _hashed(repr((value.shape, value.dtype)).encode() + value.tobytes())
     else:
-        parts = [fingerprint(part, depth + 1) for part in _parts(value)] if depth < DEEPEST else []
+        # `seen` holds the objects above this one, which it may refer back to.
+        above = (seen or set()) | {id(value)}
+        below = _parts(value) if len(above) <= DEEPEST else []
+        parts = [fingerprint(part, above) for part in below if id(part) not in above]
         name = getattr(value, "__name__", type(value).__name__)
-        text = (
-            f"{name}({', '.join(sorted(parts) if isinstance(value, set | frozenset) else parts)})"
-        )
+        text = f"{name}({', '.join(sorted(parts) if isinstance(value, Set | Mapping) else parts)})"
     return text if len(text) <= LONGEST else _hashed(text.encode())
 
 
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
-        return [part for item in value.items() for part in item]
+        return list(value.items())
     if isinstance(value, list | tuple | set | frozenset | deque | np.ndarray):
         return list(value)
     if isinstance(value, partial):
@@ -43,14 +51,19 @@ def _parts(value: Any) -> list[Any]:
         return [value.bit_generator.state]
     if isinstance(value, np.random.RandomState | random.Random):
         return [value.__getstate__()]
+    if inspect.ismethod(value):
+        return [value.__self__]
     if inspect.isfunction(value):
         with suppress(ValueError):  # a variable that has no value yet
             return [value.__defaults__, *(cell.cell_contents for cell in value.__closure__ or ())]
     if hasattr(value, "get_state") and not isinstance(value, type):  # PyTorch's generator
         return [value.get_state()]
-    if inspect.ismodule(value) or isinstance(value, type) or inspect.isroutine(value):
+    if isinstance(value, ModuleType | type | io.IOBase | logging.Logger) or inspect.isroutine(
+        value
+    ):
         return []
-    return _parts(getattr(value, "__dict__", {}))
+    slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    return [getattr(value, "__dict__", {}) | slots]
 
 
 def _hashed(content: bytes) -> str:

@@ -30,8 +30,6 @@ from fedrobust.models.building import (
     reseeded,
 )
 from fedrobust.models.checks import check_loss, check_model, probe_inputs
-from fedrobust.objectives import FiniteMax, Renyi, Trades
-from fedrobust.objectives.catalog import parse_attack, parse_objective
 from fedrobust.objectives.loss import Loss, LossFunction
 from fedrobust.planning import Run, as_list, with_cohort
 from fedrobust.prediction import Interface
@@ -42,7 +40,8 @@ from fedrobust.results.tensorboard import require_tensorboard
 from fedrobust.runner import NodesFor, Runner, Task, stretch_handler
 from fedrobust.runtime.placement import Job, place
 from fedrobust.runtime.workers import Handler, InProcessWorker, Workers, start_workers
-from fedrobust.settings import PRECISIONS, Settings
+from fedrobust.settings import MODELS, PRECISIONS, Settings
+from fedrobust.suitability import check_objectives
 from fedrobust.terminal import notices
 from fedrobust.training.trainer import Trainer, TrainerSetup
 from fedrobust.user_code import load_loss
@@ -66,7 +65,7 @@ class Options(NamedTuple):
     def separate(cls, given: dict[str, Any]) -> tuple["Options", dict[str, Any]]:
         """Return the options among these keywords, and the rest."""
         ours = {key: value for key, value in given.items() if key in cls._fields[:-2]}
-        ours["attacks"] = as_list(ours.get("attacks", ()))
+        ours["attacks"] = as_list(ours.get("attacks") or ())
         return cls(**ours), {key: value for key, value in given.items() if key not in ours}
 
 
@@ -90,12 +89,13 @@ def launch(
     initial_model = cache(lambda seed: reseeded(module, drawn(seed)))
     loss = Loss(load_loss(options.loss) if isinstance(options.loss, str) else options.loss)
     interface = _checked_interface(data, module, loss)
-    _check_objectives(data, interface, runs, options.attacks)
+    check_objectives(data, module, loss, interface, runs, options.attacks)
     shared = {
         "dataset": data.name,
         "data_fingerprint": data.fingerprint,  # before the workers start, so that they inherit it
         "model": name_of(model),
-        "initial_model": _fingerprint(module),
+        # A reference network's follows from the seed, but its last bits vary with the processor.
+        "initial_model": None if name_of(model) in MODELS else _fingerprint(module),
         "loss": loss.function and f"{name_of(loss.function)} {fingerprint(loss.function)}",
         "precision": options.precision,
     }
@@ -176,21 +176,6 @@ def _checked_interface(data: Federation, module: nn.Module, loss: Loss) -> Inter
     pixels = scaling_kind(data, tokens) == PIXELS
     threshold = loss.threshold if data.classes and outputs[0].numel() == 1 else 0.0
     return Interface(data.example_shape, data.classes, pixels, tokens, threshold, data.schema)
-
-
-def _check_objectives(
-    data: Federation, interface: Interface, runs: list[Run], attacks: Sequence[str]
-) -> None:
-    chosen = {text: parse_objective(text) for run in runs if (text := run.settings.objective)}
-    for text, part in (*chosen.items(), *((text, parse_attack(text)) for text in attacks)):
-        if isinstance(part, FiniteMax | Trades | Renyi) and (
-            interface.threshold or not data.classes
-        ):
-            raise InputError(f"{text} needs a classifier that returns logits")
-        if isinstance(part, Renyi) and data.groups is None:
-            raise InputError(f"{text} needs a sensitive attribute: load the data with --sensitive")
-        if interface.tokens and not isinstance(part, Renyi):
-            raise InputError(f"{text} perturbs the inputs, which cannot be done to tokens")
 
 
 def _fingerprint(module: nn.Module) -> str:

@@ -13,7 +13,8 @@ import numpy as np
 from rich.progress import MofNCompleteColumn, TaskID
 from torch import nn
 
-from fedrobust.aggregators.calls import attributes_of
+from fedrobust.aggregators.calls import parameters_of
+from fedrobust.assessment import Assessment
 from fedrobust.data.federation import Federation
 from fedrobust.errors import DivergedError, FedrobustError, InputError
 from fedrobust.experiment import Callback, Experiment, RoundReport
@@ -87,7 +88,7 @@ class Runner:
         shared: dict[str, Any],
         progress: bool = True,
         tensorboard: bool = False,
-        assess: Callable[[Result], None] | None = None,
+        assess: Assessment | None = None,
     ) -> None:
         self._tasks, self._interface, self._folder = tasks, interface, folder
         self._tensorboard, self._assess = tensorboard, assess
@@ -103,6 +104,10 @@ class Runner:
             self._files = dict(
                 zip(tasks, folder.adopt(shared, [*map(_config, tasks)]), strict=True)
             )
+            for task, files in self._files.items():
+                task.shards, task.checkpoint = files.shards, files.load()
+                if assess:
+                    assess.include(section(task.checkpoint, "attacks"))
             for task in tasks:
                 self._pick_up(task)
             folder.commit()
@@ -168,7 +173,6 @@ class Runner:
             write_report(read_study([self._folder.path]), self._folder.path)
 
     def _pick_up(self, task: Task) -> None:
-        task.shards, task.checkpoint = self._files[task].shards, self._files[task].load()
         rounds = task.run.settings.rounds
         if earlier := section(task.checkpoint, "earlier"):
             self._earlier[task] = earlier
@@ -202,12 +206,15 @@ class Runner:
     def _result(self, task: Task, checkpoint: Arrays) -> Result:
         result = Result.from_checkpoint(checkpoint, task.module, self._interface)
         if self._assess:
-            self._assess(result)
+            checkpoint |= joined(attacks=self._assess(result, section(checkpoint, "attacks")))
         return result
 
     def _finish(self, task: Task) -> None:
+        saved = len(task.checkpoint)
         result = self._result(task, task.checkpoint)
         if self._folder:
+            if len(task.checkpoint) > saved:  # so that no attack is made twice
+                self._files[task].save(task.checkpoint)
             self._files[task].publish(result)
         self._results[task] = result
         task.checkpoint = {"history/round": result.history["round"]}
@@ -246,7 +253,7 @@ def _config(task: Task) -> dict[str, Any]:
     return {
         "strategy": label,
         "seed": settings.seed,
-        "rule": {"the rule": type(rule).__name__} | attributes_of(rule),
+        "rule": {"the rule": type(rule).__name__} | parameters_of(rule),
         "settings": asdict(settings),
         "shards": task.shards,
     }

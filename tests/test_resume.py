@@ -1,6 +1,7 @@
 """Checkpoints: whatever stops a run, carrying on gives the run that was not stopped."""
 
 import json
+import logging
 import os
 import resource
 import signal
@@ -121,7 +122,10 @@ def test_an_interrupted_extension_keeps_the_finished_results_and_can_be_shortene
 def test_other_weights_and_parameters_under_any_name_are_noticed():
     class Top(fr.Aggregator):
         def __init__(self, count):
-            self._limits = [count]
+            self._limits, self.log = [count], (logging.getLogger("top"), sys.stderr)
+
+        def setup(self, population):
+            self.users = len(population.users)
 
         def weights(self, cohort):
             return cohort.sizes.clip(max=self._limits[0])
@@ -130,6 +134,7 @@ def test_other_weights_and_parameters_under_any_name_are_noticed():
         return partial(nn.functional.cross_entropy, label_smoothing=amount)
 
     options = {"model": nn.Linear(6, 3), "aggregator": Top(5), "loss": smoothed(0.1)}
+    quietly(DATA, **options)
     quietly(DATA, out="o", **options)
     quietly(DATA, out="o", resume=True, **options | {"aggregator": Top(5), "loss": smoothed(0.1)})
     for change, message in (

@@ -11,7 +11,7 @@ from fedrobust.aggregators.base import Aggregator, Cohort, Population, Updates, 
 from fedrobust.errors import InputError, blaming
 from fedrobust.fingerprints import fingerprint
 
-_FIRST_STATE = "_state_before_first_run"
+_FIRST_STATE, _BEFORE_SETUP = "_state_before_first_run", "_attributes_before_setup"
 
 
 class RunningRule:
@@ -24,9 +24,13 @@ class RunningRule:
         # So that an object that is used twice gives the same run twice.
         first_state = vars(aggregator).setdefault(_FIRST_STATE, aggregator.state)
         vars(aggregator)["state"] = copy.deepcopy(first_state)  # a dataclass may be frozen
+        before = attributes_of(aggregator)
         with blaming(f"{self._name}.setup"):
             aggregator.setup(copy.deepcopy(population))
-        self._attributes = attributes_of(self._aggregator)
+        self._attributes = attributes_of(aggregator)
+        for name, value in self._attributes.items():
+            if value != before.get(name):
+                vars(aggregator).setdefault(_BEFORE_SETUP, {}).setdefault(name, before.get(name))
 
     def weights(self, cohort: Cohort) -> Vector:
         """Return the rule's weights, scaled to sum to 1."""
@@ -74,8 +78,14 @@ class RunningRule:
 
 def attributes_of(rule: object) -> dict[str, str]:
     """Fingerprint all that a rule holds outside its `state`."""
-    held = vars(rule).items()
-    return {name: fingerprint(value) for name, value in held if name not in ("state", _FIRST_STATE)}
+    ours = "state", _FIRST_STATE, _BEFORE_SETUP
+    return {name: fingerprint(value) for name, value in vars(rule).items() if name not in ours}
+
+
+def parameters_of(rule: object) -> dict[str, str]:
+    """The same, without what the `setup` of an earlier run has left."""
+    held = attributes_of(rule) | vars(rule).get(_BEFORE_SETUP, {})
+    return {name: value for name, value in held.items() if value is not None}
 
 
 def _is_array(key: object, value: object) -> bool:

@@ -187,6 +187,11 @@ def numbered_groups(sensitive: ArrayLike, rows: int) -> Indices:
     if np.shape(sensitive) != (rows,):
         raise InputError(f"sensitive needs one entry for each of the {rows} rows")
     names, groups = np.unique(np.asarray(sensitive).astype(str), return_inverse=True)
+    if missing := int(np.isin(names, ("", "nan", "None"))[groups].sum()):
+        raise InputError(
+            f"the sensitive attribute is missing in {missing:,} rows; "
+            "give them a group, or leave them out"
+        )
     if not 2 <= len(names) <= MAX_GROUPS:
         raise InputError(
             f"the sensitive attribute has {len(names):,} values; it needs from 2 to {MAX_GROUPS}"

@@ -34,7 +34,7 @@ class RegularizedTransport:
         costs = self.cost(x, y)
         frozen = costs.detach()
         if self._last:
-            f = self._best_reply(self.cost(x.detach(), self._last[0]), self._last[1])
+            f = self._best_reply(self.cost(x, self._last[0]).detach(), self._last[1])
         else:
             f = frozen.new_zeros(len(x))
         for _ in range(self.steps):

@@ -56,7 +56,11 @@ class Pgd:
 
     def perturbed(self, model: nn.Module, batch: Batch, at_random: bool = False) -> Tensor:
         def losses(inputs: Tensor) -> Tensor:
-            return batch.loss.each(model(inputs), batch.targets)
+            outputs = model(inputs)
+            if outputs[0].numel() == 1 and not batch.targets.is_floating_point():
+                # The same direction as the loss, whose gradient rounds to zero when confident.
+                return outputs.flatten() * (1 - 2 * batch.targets)
+            return batch.loss.each(outputs, batch.targets)
 
         limits = self.epsilon, self.size, self.steps, self.epsilon * at_random
         with probing(model):

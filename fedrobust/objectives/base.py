@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -37,17 +37,20 @@ class Objective(ABC):
 
 
 @contextmanager
-def probing(model: nn.Module) -> Iterator[None]:
-    """Search for inputs with dropout off, and without touching BatchNorm's statistics."""
-    modes = {part: part.training for part in model.modules()}
-    for part in modes:
-        # cuDNN gives a recurrent layer's gradients in training mode only.
-        part.training = isinstance(part, nn.RNNBase) and not part.dropout
-    try:
+def probing(model: nn.Module, batch_norm: bool = False) -> Iterator[None]:
+    """Turn dropout off, and unless `batch_norm` is set, leave BatchNorm's statistics alone."""
+    with ExitStack() as stack:
+        for part in model.modules():
+            # cuDNN gives a recurrent layer's gradients in training mode only.
+            changes = (
+                {"training": True, "dropout": 0}
+                if isinstance(part, nn.RNNBase)
+                else {"training": False}
+            )
+            if not (batch_norm and isinstance(part, nn.modules.batchnorm._BatchNorm)):
+                stack.callback(vars(part).update, {name: vars(part)[name] for name in changes})
+                vars(part).update(changes)
         yield
-    finally:
-        for part, training in modes.items():
-            part.training = training
 
 
 @torch.enable_grad()

@@ -32,6 +32,8 @@ def parse_attack(text: str) -> Pgd:
 
 
 def _parse(kind: str, text: str, known: Mapping[str, Callable[..., _Built]]) -> _Built:
+    if not isinstance(text, str):
+        raise InputError(f"an {kind} must be text, such as 'pgd:epsilon=0.1'; got {text!r}")
     name, *arguments = re.split(r"[:(]", text.removesuffix(")"), maxsplit=1)
     if not (build := known.get(name.strip().lower().replace("_", "-"))):
         raise InputError(f"unknown {kind} {name!r}; choose from {', '.join(known)}")

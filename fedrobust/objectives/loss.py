@@ -63,6 +63,9 @@ class Loss:
 
     def is_a_mean(self, outputs: Tensor, targets: Tensor) -> bool:
         """Whether a batch's loss is the mean of its examples', which class weights break."""
+        # A model that starts from zero gives equal losses, in which no weights would show.
+        varied = torch.arange(outputs.numel(), device=outputs.device).sin().view(outputs.shape)
+        outputs = outputs / 2 + (1 + varied) / 4
         each = self.each(outputs, targets)
         pairs = torch.stack([torch.arange(len(each)), torch.arange(len(each)).roll(1)], dim=1)
         return all(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fedrobust.errors import InputError, require_between, require_count, require_positive
 from fedrobust.objectives.base import Batch, Objective, probing, slope
 
+DEFAULT_PENALTY = 0.002
 MULTIPLIER_RATE = 0.2
 SMALLEST_MULTIPLIER = 1e-8
 
@@ -25,23 +26,24 @@ class Wasserstein(Objective):
     Optimization".
 
     Args:
-        epsilon: The KL penalty in the objective.
+        epsilon: The KL penalty in the objective. The divergence of a move grows with the number of
+            inputs, so by default it is 0.002 over that number.
         delta: The KL penalty in the budget.
         sigma: The Gaussian's spread in each input. By default it costs half of the budget.
         samples: Draws for each example.
     """
 
     radius: float = 0.1
-    epsilon: float = 0.001
+    epsilon: float | None = None
     delta: float = 0.0
     sigma: float | None = None
     samples: int = 8
 
     def __post_init__(self) -> None:
         require_positive("radius", self.radius)
-        require_between("epsilon", self.epsilon, 0)
+        require_between("epsilon", self.epsilon or 0, 0)
         require_between("delta", self.delta, 0)
-        if not (self.epsilon or self.delta):
+        if self.epsilon == self.delta == 0:
             raise InputError("epsilon and delta cannot both be 0")
         if self.sigma is not None:
             require_positive("sigma", self.sigma)
@@ -56,6 +58,8 @@ class Wasserstein(Objective):
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         slopes = _slopes(model, batch)
         linear = slopes.flatten(1).square().sum(1).mean().sqrt().item() / (2 * self.radius)
+        if not math.isfinite(linear + self._log_multiple):  # the model has diverged
+            return math.nan * batch.loss.of_batch(model(batch.inputs), batch.targets)
         self.multiplier = max(linear * math.exp(self._log_multiple), SMALLEST_MULTIPLIER)
         value, spent = self._estimate(model, batch, self.multiplier, slopes)
         # The dual's derivative in lambda is the part of the budget that is not spent.
@@ -76,11 +80,13 @@ class Wasserstein(Objective):
         """
         clean, size = batch.inputs, batch.inputs[0].numel()
         variance = self.radius**2 / (2 * size) if self.sigma is None else self.sigma**2
-        tau = self.epsilon + multiplier * self.delta
+        epsilon = DEFAULT_PENALTY / size if self.epsilon is None else self.epsilon
+        tau = epsilon + multiplier * self.delta
         curvature = 2 * multiplier + tau / variance
         spread = math.sqrt(tau / curvature)
         noise = clean.new_empty(self.samples, *clean.shape).normal_(std=spread)
-        outputs = model((clean + slopes / curvature + noise).flatten(0, 1))
+        with probing(model, batch_norm=True):  # or the adversary would also pick dropout's masks
+            outputs = model((clean + slopes / curvature + noise).flatten(0, 1))
         losses = batch.loss.each(outputs, batch.targets.repeat(self.samples)).view(len(noise), -1)
 
         # With the reweighting, the cost's square cancels, and no large terms are left to subtract.

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 import torch
-from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 
 from fedrobust.errors import FedrobustError, InputError, first_line
 from fedrobust.runtime.cluster import local_code_by_value
@@ -71,7 +71,7 @@ class RayWorkers:
             actor, request = self._busy.pop(event)
             try:
                 answer = ray.get(event)
-            except (RayActorError, OutOfMemoryError) as error:
+            except (RayActorError, ObjectLostError, OutOfMemoryError) as error:
                 notices.print("A worker died; replacing it and redoing its work", style="yellow")
                 ray.kill(actor)
                 self._add_actor()

@@ -1,5 +1,6 @@
 """Joining a Ray cluster whose nodes lack this package, the user's code and the data."""
 
+import json
 import logging
 import os
 import site
@@ -15,6 +16,7 @@ from ray import cloudpickle
 
 import fedrobust
 from fedrobust.errors import InputError, first_line
+from fedrobust.runtime.local_cluster import temporary_environment
 
 SECONDS_TO_ANSWER = 5
 
@@ -29,8 +31,12 @@ def joined_cluster(address: str) -> Iterator[None]:
     if address != "auto":
         _require_listener(address)
     code = {"py_modules": [str(Path(fedrobust.__file__).parent)], "excludes": ["__pycache__"]}
+    # Ray refuses a key that both a job and its driver set, unless the driver's may replace it.
+    theirs = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
+    code = {key: [*(theirs.get(key) or ()), *ours] for key, ours in code.items()}
     try:
-        ray.init(address, runtime_env=code, logging_level=logging.ERROR)
+        with temporary_environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
+            ray.init(address, runtime_env=code, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
         raise InputError(

@@ -43,7 +43,7 @@ def local_cluster(cpus: int, gpus: int) -> Iterator[None]:
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with ExitStack() as stack:
         stack.callback(_reload_ray_settings)
-        stack.enter_context(_environment(QUIET_ENVIRONMENT | token))
+        stack.enter_context(temporary_environment(QUIET_ENVIRONMENT | token))
         # Ray read these two when it was imported.
         stack.enter_context(
             patch.multiple(
@@ -61,7 +61,7 @@ def local_cluster(cpus: int, gpus: int) -> Iterator[None]:
         }
         stack.callback(ray.shutdown)
         on_terminate = signal.getsignal(signal.SIGTERM)
-        with _environment(for_children):
+        with temporary_environment(for_children):
             ray.init(
                 address="local",
                 num_cpus=cpus,
@@ -79,7 +79,7 @@ def local_cluster(cpus: int, gpus: int) -> Iterator[None]:
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def temporary_environment(variables: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

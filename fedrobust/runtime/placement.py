@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ FEWEST_EXAMPLES_FOR_WHOLE_RUNS = 1_000_000
 USERS_PER_WORKER = 3
 MOST_DEFAULT_WORKERS = 32
 MOST_WORKERS_PER_CORE = 4
+SECONDS_TO_LET_GO = 3
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -96,6 +98,8 @@ def resolve_device(device: str) -> str:
 def place(device: str, workers: int | None, job: Job, on_cluster: bool = False) -> Placement:
     """Fill in what was left open: Ray for a large job or on a cluster, else this process."""
     cores, gpus, machines = resources()
+    if on_cluster and workers is None:
+        cores, gpus = _free_share(cores, gpus)
     on_gpu = gpus and device != "cpu"
     # With fewer users each, workers would mostly wait for the largest.
     per_round = min(cores, max(2, job.users_per_round // USERS_PER_WORKER), MOST_DEFAULT_WORKERS)
@@ -137,6 +141,20 @@ def place_actors(device: str, workers: int) -> Placement:
     where = f" on {machines} node{'s' * (machines > 1)} with {cores} CPUs and {gpus} GPUs"
     device = "cuda" if gpus and device == "auto" else device.replace("auto", "cpu")
     placement = Placement(device, int(workers), where=where)
-    if workers > cores or (device == "cuda" and not gpus):
-        raise InputError(f"cannot place {placement}")
+    # Each worker needs a CPU, on a node that has its device.
+    nodes = (node["Resources"] for node in sys.modules["ray"].nodes() if node["Alive"])
+    room = sum(int(it.get("CPU", 0)) for it in nodes if device == "cpu" or it.get("GPU"))
+    if workers > room:
+        raise InputError(f"cannot place {placement}: there is room for {room}")
     return placement
+
+
+def _free_share(cores: int, gpus: int) -> tuple[int, int]:
+    """Count what others leave of a cluster, once a job that has just ended has let go."""
+    deadline = time.monotonic() + SECONDS_TO_LET_GO
+    while True:
+        free = sys.modules["ray"].available_resources()
+        found = int(free.get("CPU", 0)), int(free.get("GPU", 0))
+        if found == (cores, gpus) or time.monotonic() > deadline:
+            return found
+        time.sleep(0.1)

@@ -9,18 +9,20 @@ from torch import nn
 from fedrobust.data.federation import Federation
 from fedrobust.data.scaling import PIXELS, Scaling, scaling_kind
 from fedrobust.objectives.base import Batch
-from fedrobust.objectives.loss import Loss
+from fedrobust.objectives.loss import Loss, with_batch_axis
 
 MOST_CLASSES_PROBED = 256
 
 
-class _FromPixels(nn.Module):
-    def __init__(self, factor: torch.Tensor, offset: torch.Tensor) -> None:
+class _Exposed(nn.Module):
+    def __init__(self, module: nn.Module, pixels: tuple[torch.Tensor, torch.Tensor] | None) -> None:
         super().__init__()
-        self._factor, self._offset = factor, offset
+        self.module, self._pixels = module, pixels
 
-    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        return torch.addcmul(self._offset, pixels, self._factor, value=255)
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if self._pixels:
+            inputs = torch.addcmul(self._pixels[1], inputs, self._pixels[0], value=255)
+        return with_batch_axis(self.module(inputs), len(inputs))
 
 
 class Examples:
@@ -71,7 +73,7 @@ class Examples:
 
     def exposed(self, module: nn.Module) -> nn.Module:
         """Return the module as a function of the inputs of a `batch`."""
-        return nn.Sequential(_FromPixels(*self.pixels), module) if self.pixels else module
+        return _Exposed(module, self.pixels)
 
     def sample(self, count: int) -> torch.Tensor:
         """Return rows from all over the data."""

@@ -134,6 +134,8 @@ def test_parquet_equals_csv(load):
         (text(), {"target": "Hospital"}, "both the user and the target"),
         (text(header=[*HEADER[:2], "Age", *HEADER[3:]]), {}, "both called 'Age'"),
         (text(edited(6, 1, "4O")), {}, "column 'Age' holds numbers, but row 7 has '4O'"),
+        (text([[*ROWS[0][:5], ""], *edited(6, 1, "4O")]), {}, "row 8 has '4O'"),
+        (text(edited(6, 3, "?")), {"sensitive": "ward"}, "missing in 1 rows"),
         (text(edited(6, 2, "inf")), {}, "column 'Blood pressure' .*row 7"),
         (text(edited(6, 2, "1e99")), {}, "infinite number in row 7"),
         (text(edited(6, 4, "soon")), {}, "'soon' in column 'Admitted' is not a date"),
@@ -175,7 +177,10 @@ def test_rows_without_a_user_or_a_target_are_left_out_aloud(load, capsys):
 
 
 def test_free_text_is_learned_from_its_words(load):
-    notes = [[row[0], f"patient {n} seems {row[5]} today", row[5]] for n, row in enumerate(ROWS)]
+    notes = [
+        [row[0], f"patient {n}\nseems, on the whole, {row[5]}", row[5]]
+        for n, row in enumerate(ROWS)
+    ]
     data = load(text(notes, ["hospital", "note", "outcome"]))
     result = quietly(data, "linear", rounds=20, lr=1)
     assert result.summary["mean_error"] < 0.02  # a few numbers share a bucket with a word

@@ -52,6 +52,18 @@ def test_pgd_training_and_both_attacks_find_the_worst_corner_of_a_two_class_mode
         assert torch.equal(attack.errors(model, batch), broken.float())
 
 
+def test_a_confident_single_logit_that_is_squeezed_can_still_be_attacked():
+    class Squeezed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    model, x = Squeezed(1, 1, bias=False), np.tile([[-0.2], [0.2]], (129, 1))
+    model.weight.data[:] = 100
+    data = fr.Federation.from_arrays(x, x > 0, np.arange(258) // 129, sensitive=x[:, 0] > 0)
+    summary = quietly(data, model, objective="pgd", attacks="fgsm", users_per_round=1).summary
+    assert (summary["mean_error"], summary["attacks"]["fgsm"]["mean_error"]) == (0, 1)
+
+
 def test_restarts_find_more_and_never_more_than_there_is():
     model, batch = case(6)
     possible = (at_corners(model, batch, 0.1).argmax(2) != batch.targets).any(0)
@@ -145,6 +157,11 @@ def test_the_command_reports_each_users_error_under_attack(tmp_path, monkeypatch
         *_, weak, strong = row.values()
         assert (weak, strong) == ((row["error"], "1.0") if row["split"] == "test" else ("", ""))
 
+    before = read_csv("o/users.csv")
+    monkeypatch.delattr(Pgd, "errors")
+    assert main([*flags, "--resume"]) == 0
+    assert read_csv("o/users.csv") == before
+
 
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -152,6 +169,9 @@ def test_the_command_reports_each_users_error_under_attack(tmp_path, monkeypatch
         ({"objective": "magic"}, "unknown objective 'magic'"),
         ({"objective": "pgd:radius=1"}, "its parameters are: epsilon, steps, step_size"),
         ({"objective": "trades:epsilon=-1"}, "epsilon must be"),
+        ({"objective": "wasserstein", "loss": nn.CrossEntropyLoss(torch.rand(3))}, "plain mean"),
+        ({"attacks": "fgsm", "loss": lambda out, y: out[y > 0].sum()}, "each example's loss"),
+        ({"attacks": [Pgd()]}, "must be text"),
         ({"objective": "renyi"}, "needs a sensitive attribute"),
         ({"attacks": "pgd:restarts=-1"}, "restarts must be"),
     ],

@@ -5,8 +5,10 @@ from scipy import integrate, stats
 from scipy.optimize import minimize_scalar
 from torch import nn
 
+import fedrobust as fr
 from fedrobust.objectives import Batch, Wasserstein
 from fedrobust.objectives.loss import Loss
+from tests.helpers import quietly, random_federation
 
 SLOPE, POINTS = np.array([3.0, -4.0, 12.0]), np.random.default_rng(0).normal(size=(7, 3))
 LINEAR = nn.Linear(3, 1, bias=False).double()
@@ -72,3 +74,17 @@ def test_huge_losses_and_a_tiny_epsilon_stay_finite_in_float32():
         model, Batch(torch.tensor(POINTS).float(), torch.arange(7) % 4)
     )
     assert all(it.isfinite().all() for it in (value, *torch.autograd.grad(value, model.weight)))
+
+
+def test_the_defaults_reach_the_radius_with_as_many_inputs_as_an_image_and_ignore_dropout():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Dropout(0.5), nn.Linear(784, 1, bias=False))
+    model[1].weight.data[:] = 1 / 28
+    batch = Batch(torch.zeros(5, 784), torch.zeros(5), loss=BATCH.loss)
+    objective = Wasserstein(radius=0.1)
+    assert [objective(model, batch).item() for _ in range(40)][-1] == pytest.approx(0.1, rel=0.06)
+
+
+def test_divergence_is_reported_as_for_any_run():
+    with pytest.raises(fr.DivergedError):
+        quietly(random_federation([9] * 8), "mlp", objective="wasserstein", lr=1e25, batch_size=2)

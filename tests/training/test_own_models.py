@@ -161,6 +161,11 @@ def test_a_loss_is_batched_only_if_it_is_a_mean_over_examples(loss, expected):
     assert result.users["loss"][3] == pytest.approx(wanted.item(), rel=1e-4)
 
 
+def test_class_weights_are_noticed_in_a_model_that_starts_from_zero():
+    loss = nn.CrossEntropyLoss(torch.tensor([1, 1, 1.02]))
+    assert "plain mean" in quietly(random_federation([9] * 8), loss=loss).summary["training_path"]
+
+
 @pytest.mark.parametrize(
     ("last", "loss"),
     [(nn.Identity(), None), (nn.Flatten(0), nn.BCEWithLogitsLoss()), (nn.Sigmoid(), nn.BCELoss())],

@@ -3,8 +3,9 @@
 import csv
 import itertools
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ def read_delimited(path: Path, wanted: Sequence[str], fallback: Sequence[str] = 
     if not any(row.first_line >= skip for row in readings[separator]):
         raise InputError("it has a header and no rows")
     table = _read_rows(path, separator, skip, positions)
-    _require_closed_quotes(table, separator)
+    _require_closed_quotes(path, table, separator, skip)
     if has_header:
         return Cells(first.cells, _data_rows(table, first.cells).columns, True, separator)
     names = list(fallback) if len(fallback) == width else positions
@@ -152,15 +153,20 @@ def _read_rows(path: Path, separator: str, skip: int, names: list[str]) -> Any:
         raise InputError(NOT_UTF8 if "UTF8" in str(error) else str(error)) from error
 
 
-def _require_closed_quotes(table: Any, separator: str) -> None:
-    """A stray quote makes one cell of the rows that follow it."""
+def _require_closed_quotes(path: Path, table: Any, separator: str, skip: int) -> None:
+    """A stray quote makes one cell of the rows that follow it. Free text can look the same."""
     whole_row = rf"[\r\n]([^\r\n{separator}]*[{separator}]){{{min(table.num_columns - 1, 500)}}}"
     for column in table.columns:
-        swallowed = pc.match_substring_regex(column, whole_row)
-        if (row := pc.index(swallowed, True).as_py()) >= 0:
-            raise InputError(
-                f"row {row + 1} has a quote that is not closed, before {column[row].as_py()[:30]!r}"
+        if (row := pc.index(pc.match_substring_regex(column, whole_row), True).as_py()) < 0:
+            continue
+        cell = column[row].as_py()
+        with suppress(csv.Error), path.open(encoding="utf-8-sig", newline="") as file:
+            deque(
+                csv.reader(itertools.islice(file, skip, None), delimiter=separator, strict=True), 0
             )
+            if cell[0] not in f"\r\n{separator}":  # which is what two ditto marks give
+                continue
+        raise InputError(f"row {row + 1} has a quote that is not closed, before {cell[:30]!r}")
 
 
 def _data_rows(table: Any, header: list[str]) -> Any:

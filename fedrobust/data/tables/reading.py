@@ -149,16 +149,16 @@ def _roles(names: list[str], layout: Layout) -> _Roles:
 def _federation(cells: Cells, name: str, layout: Layout) -> Federation:
     names, roles = cells.names, _roles(cells.names, layout)
 
-    def column(index: int) -> Values:
-        return Values(names[index], cells.columns[index])
-
-    usable = column(roles.target).is_given
+    usable = Values(names[roles.target], cells.columns[roles.target]).is_given
     if roles.user is not None:
-        usable &= column(roles.user).is_filled
+        usable &= Values(names[roles.user], cells.columns[roles.user]).is_filled
     if not usable.any():
         raise InputError("no row has both a user and a target")
-    if not usable.all():  # such as a row of units, which must not decide how a column is read
-        cells = cells._replace(columns=[it.filter(usable) for it in cells.columns])
+
+    def column(index: int) -> Values:
+        # Other rows, such as one of units, must not decide how a column is read.
+        return Values(names[index], cells.columns[index], None if usable.all() else usable)
+
     values, target = [column(index) for index in roles.inputs], column(roles.target)
     mark = layout.decimal or _decimal_mark([*values, target], cells.separator)
     task = layout.task or ("classification" if roles.target in roles.categorical else None)

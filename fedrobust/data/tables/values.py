@@ -37,8 +37,9 @@ _OTHER_DATE = (
 class Values:
     """A column. Text is worked on once per distinct value."""
 
-    def __init__(self, name: str, cells: Any) -> None:
-        self.name = name
+    def __init__(self, name: str, cells: Any, kept: NDArray[np.bool_] | None = None) -> None:
+        self.name, self._kept = name, kept
+        cells = cells if kept is None else cells.filter(kept)
         cells = cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
         if pa.types.is_nested(cells.type) or "binary" in str(cells.type):
             raise InputError(f"column {name!r} holds {cells.type}; leave it out with --ignore")
@@ -150,7 +151,7 @@ class Values:
             numbers = text.cast(pa.float64()).to_numpy(False)[self.codes]
         if (huge := np.abs(numbers) > np.finfo(np.float32).max).any():
             raise InputError(
-                f"column {self.name!r} has an infinite number in row {huge.argmax() + 1}"
+                f"column {self.name!r} has an infinite number in row {self._row(huge)}"
             )
         return numbers
 
@@ -171,9 +172,14 @@ class Values:
     def _not_a_number(self) -> InputError:
         odd = ~max(self._fits.values(), key=np.sum)
         return InputError(
-            f"column {self.name!r} holds numbers, but row {odd[self.codes].argmax() + 1} has "
+            f"column {self.name!r} holds numbers, but row {self._row(odd[self.codes])} has "
             f"{self._first(odd)!r}; correct it, or list the column in --categorical or --ignore"
         )
+
+    def _row(self, chosen: NDArray[np.bool_]) -> int:
+        """Count the first of these rows from 1, as in the file."""
+        first = chosen.argmax()
+        return 1 + int(first if self._kept is None else np.flatnonzero(self._kept)[first])
 
     def _mostly(self, chosen: NDArray[np.bool_]) -> bool:
         given = pc.is_valid(self._bare).to_numpy(False)
