@@ -100,12 +100,12 @@ def experiment(flags: argparse.Namespace) -> Findings:
         )
         rows += [[name, *cells, f"{seconds:.0f}"], [f"{name}, published", *PUBLISHED[name], "", ""]]
         panel.plot([0, *EPSILONS], 100 * np.array([clean, *pgd]), "o-", label=name)
-    budget = f"{examples / len(y):.3g} epochs each, tested on {len(sample):,} images"
+    budget = f"{examples:,} examples each, tested on {len(sample):,} images"
     panel.set(xlabel="epsilon", ylabel="accuracy under PGD in %", title=budget)
     panel.legend(frameon=False)
     note = (
-        f"{'The full protocol' if flags.full else 'A reduced protocol'}: {budget}. Published: 100 "
-        "epochs. Attacks are at 0.2 / 0.3 / 0.4. PGD is the published 40 steps of 0.01; the last "
+        f"{'The full protocol' if flags.full else 'A reduced protocol'}: {budget}. Published: "
+        "6,000,000. Attacks are at 0.2 / 0.3 / 0.4. PGD is the published 40 steps of 0.01; the last "
         "attack takes longer steps at 0.3, and restarts."
     )
     head = ["method", "clean", "FGSM", "PGD", "with restarts", "training, s"]
