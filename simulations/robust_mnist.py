@@ -105,8 +105,8 @@ def experiment(flags: argparse.Namespace) -> Findings:
     panel.legend(frameon=False)
     note = (
         f"{'The full protocol' if flags.full else 'A reduced protocol'}: {budget}. Published: "
-        "6,000,000. Attacks are at 0.2 / 0.3 / 0.4. PGD is the published 40 steps of 0.01; the last "
-        "attack takes longer steps at 0.3, and restarts."
+        "6,000,000. Attacks are at 0.2 / 0.3 / 0.4. PGD is the published 40 steps of 0.01; the "
+        "last attack takes longer steps at 0.3, and restarts."
     )
     head = ["method", "clean", "FGSM", "PGD", "with restarts", "training, s"]
     return Findings(figure, [Table("Test accuracy in %", note, head, rows)])
