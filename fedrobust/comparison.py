@@ -45,7 +45,8 @@ def compare(
         raise InputError("name the run folder with --out, so that the command finds it again")
     given = {name: value for name, value in flags.items() if value is not None}
     overrides = {item.name: given.pop(item.name) for item in fields(Settings) if item.name in given}
-    specs, values = list(map(Spec, strategy or DEFAULT_STRATEGIES)), _values_to_vary(vary or [])
+    specs = [Spec(text, preset) for text in strategy or DEFAULT_STRATEGIES]
+    values = _values_to_vary(vary or [])
 
     def plan(defaults: dict[str, Any]) -> list[Run]:
         open_cohort = {"users_per_round": None}  # the preset's is cut down to fit the data

@@ -20,6 +20,8 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, dict[str, Any]]]] = {
     "tenth": (_TENTH, {}),
     "best": (_BEST, {}),
 }
+# By preset and rule: the parameters that were tuned with it, unless a strategy's text sets them.
+TUNED_RULES = {(preset, "minmax"): {"regularization": 0.12} for preset in ("tenth", "best")}
 
 
 def preset_settings(preset: str, model: str, tuned: bool = True) -> dict[str, Any]:

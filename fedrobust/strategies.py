@@ -19,6 +19,7 @@ from fedrobust.aggregators.superquantile import Superquantile
 from fedrobust.aggregators.tilted import Tilted
 from fedrobust.assignments import parse_assignments, require_keywords
 from fedrobust.errors import InputError, blaming
+from fedrobust.presets import TUNED_RULES
 from fedrobust.settings import Settings
 from fedrobust.user_code import IN_FILE, load_definition
 
@@ -63,13 +64,15 @@ OWN_SETTINGS = tuple(field.name for field in fields(Settings) if field.name not 
 class Spec:
     """A strategy's text, taken apart. Keys that the rule does not have may name settings."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, preset: str = "") -> None:
         self.text = text
+        self._defaults: dict[str, Any] = {}
         if in_file := IN_FILE.fullmatch(text):
             self._build, arguments = load_definition(text), in_file["arguments"]
         else:
             name, _, arguments = text.partition(":")
             self._build = _named(name.strip())
+            self._defaults = TUNED_RULES.get((preset, name.strip().lower()), {})
         self._signature = inspect.signature(self._build)
         self.values = parse_assignments(arguments)
 
@@ -79,7 +82,7 @@ class Spec:
 
     def build(self, **more: Any) -> Recipe:
         """Return a fresh rule."""
-        own, values = self._signature.parameters, self.values | more
+        own, values = self._signature.parameters, self._defaults | self.values | more
         settings = {k: v for k, v in values.items() if k in OWN_SETTINGS and k not in own}
         keywords = {key: value for key, value in values.items() if key not in settings}
         require_keywords(self._build, keywords, f"strategy {self.text!r}")

@@ -119,6 +119,15 @@ def test_the_published_table_has_every_row(archive):
     assert rows[1].endswith("35.02 / 48.44 |")
 
 
+def test_the_best_preset_tunes_minmax_unless_told_otherwise(archive):
+    flags = ["--preset", "best", "--strategy", "minmax", "minmax:regularization=2", "--out", "out"]
+    assert main(["run", "--data", archive, *SMALL, *flags]) == 0
+    tuned, told = json.loads(Path("out/summary.json").read_text())["runs"]
+    assert tuned["aggregator"].startswith("minmax:regularization=0.12,")
+    assert told["aggregator"].startswith("minmax:regularization=2,")
+    assert tuned["settings"]["augment"] == told["settings"]["augment"] > 0
+
+
 def test_every_listed_strategy_can_be_pasted_back(capsys):
     assert main(["strategies"]) == 0
     listed = [
