@@ -17,9 +17,8 @@ from fedrobust.randomness import user_keys
 from fedrobust.results.checkpoint import Arrays
 from fedrobust.results.result import Result
 from fedrobust.results.statistics import error_statistics
-from fedrobust.runtime.placement import resolve_device
 from fedrobust.settings import Settings
-from fedrobust.training.examples import Examples
+from fedrobust.training.examples import Examples, torch_device
 from fedrobust.training.path import own_generator
 
 EXAMPLES_PER_PASS = {"cpu": 128, "cuda": 4096}
@@ -57,10 +56,7 @@ class Assessment:
         data, settings = self.data, Settings(**result.summary["settings"])
         side = split_users(data.sizes, settings)[TEST]
         rows, sizes = side.portion.rows(data, side.users, user_keys(data.users[side.users]))
-        on_gpu = self.device == "cuda" and resolve_device("auto") == "cuda"
-        device = (
-            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        )
+        device = torch_device(self.device == "cuda" and torch.cuda.is_available())
         examples = Examples(data, device, result.interface.tokens)
         examples.rescale(result.scaling)
         model, loss = examples.exposed(copy.deepcopy(result.model).to(device)), self.loss.to(device)

@@ -13,8 +13,7 @@ from fedrobust.objectives.catalog import parse_attack, parse_objective
 from fedrobust.objectives.loss import Loss
 from fedrobust.planning import Run
 from fedrobust.prediction import Interface
-
-MOST_CLASSES_PROBED = 256
+from fedrobust.training.examples import MOST_CLASSES_PROBED
 
 
 def check_objectives(

@@ -14,6 +14,10 @@ from fedrobust.objectives.loss import Loss, with_batch_axis
 MOST_CLASSES_PROBED = 256
 
 
+def torch_device(on_gpu: bool) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
 class _Exposed(nn.Module):
     def __init__(self, module: nn.Module, pixels: tuple[torch.Tensor, torch.Tensor] | None) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ from fedrobust.objectives.renyi import Renyi, joint_counts
 from fedrobust.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.training.augmentation import Augmenter
 from fedrobust.training.choice import choose_path
-from fedrobust.training.examples import Examples
+from fedrobust.training.examples import Examples, torch_device
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.loop import LoopPath
 from fedrobust.training.path import CohortUpdate, TrainingPath, Workload
@@ -83,10 +83,7 @@ class Trainer:
     def __init__(self, federation: Federation, setup: TrainerSetup) -> None:
         self.federation, self.setup = federation, setup
         self._keys = user_keys(federation.users)
-        on_gpu = setup.device == "cuda"
-        device = (
-            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        )
+        device = torch_device(setup.device == "cuda")
         self._examples = Examples(federation, device, setup.tokens)
         self._plans: dict[Plan, _Prepared] = {}
 
