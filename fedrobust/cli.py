@@ -124,6 +124,11 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     where("--out", type=Path, metavar="DIR", help="the run folder (default: runs/DATE-TIME)")
     where("--resume", action="store_true", help="carry on with, or extend, the runs in --out")
     where("--tensorboard", action="store_true", help="write curves to DIR/tensorboard")
+    where(
+        "--save-examples",
+        action="store_true",
+        help="put raw images of the worst-served users into the run folder and the report",
+    )
 
 
 def _add_data_flags(parser: argparse.ArgumentParser) -> None:

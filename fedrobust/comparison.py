@@ -7,12 +7,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.panel import Panel
-from rich.text import Text
-
 from fedrobust.assignments import parse_key, parse_value, split_commas
-from fedrobust.data.download import UnreachableError
-from fedrobust.data.federation import Federation
+from fedrobust.data.default import femnist_or_stand_in
 from fedrobust.data.sources import load
 from fedrobust.errors import FedrobustError, InputError
 from fedrobust.planning import Run, plan_runs
@@ -58,14 +54,14 @@ def compare(
     from fedrobust.models.building import default_model
     from fedrobust.results.folder import RunFolder
     from fedrobust.results.table import print_outcome
-    from fedrobust.runtime.placement import resolve_device
+    from fedrobust.runtime.placement import cluster_address, resolve_device
 
     options, reading = Options.separate(given)
-    if not options.ray_address:
+    if not cluster_address(options.ray_address):
         resolve_device(options.device)
     folder = RunFolder(out or Path("runs", time.strftime("%Y%m%d-%H%M%S")), resume)
     with folder, _saying_how_to_resume(folder):
-        federation = _femnist_or_stand_in(reading) if data is None else load(data, **reading)
+        federation = femnist_or_stand_in(reading) if data is None else load(data, **reading)
         model = model or default_model(federation.example_shape)
         tuned = model.lower() in MODELS and federation.features.dtype == "uint8"
         defaults = preset_settings(preset, model.lower(), tuned)
@@ -103,18 +99,3 @@ def _listed(failures: list["Failure"]) -> str:
         runs.setdefault(error, []).append(f"{strategy}, seed {seed}")
     lines = (f"{'; '.join(names)}: {error}" for error, names in runs.items())
     return "\n".join([f"{len(failures)} run{'s' * (len(failures) > 1)} failed", *lines])
-
-
-def _femnist_or_stand_in(reading: dict[str, Any]) -> Federation:
-    try:
-        return load("femnist", **reading)
-    except UnreachableError as error:
-        message = (
-            f"FEMNIST is not available: {error}.\n"
-            "Running on generated-glyphs instead. These are NOT real writers.\n"
-            "For real ones, run again when online, or pass --data with a local copy."
-        )
-        notices.print(
-            Panel(Text(message), title="Generated data", style="bold yellow"), soft_wrap=False
-        )
-        return load("glyphs", **reading)

@@ -1,8 +1,5 @@
 """Checks a simulation, decides where it runs, and wires the data, the ClientApp and the workers."""
 
-import os
-import re
-import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -17,7 +14,6 @@ from fedrobust.data.scaling import PIXELS, scaling_kind
 from fedrobust.data.split import TRAIN, split_users
 from fedrobust.errors import InputError, require_choice
 from fedrobust.experiment import Callback
-from fedrobust.fingerprints import fingerprint
 from fedrobust.flower.client import client_app
 from fedrobust.flower.grid import WorkerGrid, serve
 from fedrobust.flower.nodes import Nodes
@@ -26,7 +22,6 @@ from fedrobust.models.building import (
     build_model,
     default_model,
     materialized,
-    name_of,
     reseeded,
 )
 from fedrobust.models.checks import check_loss, check_model, probe_inputs
@@ -35,12 +30,13 @@ from fedrobust.planning import Run, as_list, with_cohort
 from fedrobust.prediction import Interface
 from fedrobust.results.environment import hardware, versions
 from fedrobust.results.folder import RunFolder
+from fedrobust.results.identity import identity
 from fedrobust.results.result import Outcome
 from fedrobust.results.tensorboard import require_tensorboard
 from fedrobust.runner import NodesFor, Runner, Task, stretch_handler
-from fedrobust.runtime.placement import Job, place
+from fedrobust.runtime.placement import Job, cluster_address, place
 from fedrobust.runtime.workers import Handler, InProcessWorker, Workers, start_workers
-from fedrobust.settings import MODELS, PRECISIONS, Settings
+from fedrobust.settings import PRECISIONS, Settings
 from fedrobust.suitability import check_objectives
 from fedrobust.terminal import notices
 from fedrobust.training.trainer import Trainer, TrainerSetup
@@ -58,6 +54,7 @@ class Options(NamedTuple):
     ray_address: str | None = None
     tensorboard: bool = False
     progress: bool = True
+    save_examples: bool = False
     callbacks: Sequence[Callback] = ()
     cohort: int | None = None
 
@@ -90,17 +87,10 @@ def launch(
     loss = Loss(load_loss(options.loss) if isinstance(options.loss, str) else options.loss)
     interface = _checked_interface(data, module, loss)
     check_objectives(data, module, loss, interface, runs, options.attacks)
-    shared = {
-        "dataset": data.name,
-        "data_fingerprint": data.fingerprint,  # before the workers start, so that they inherit it
-        "model": name_of(model),
-        # A reference network's follows from the seed, but its last bits vary with the processor.
-        "initial_model": None if name_of(model) in MODELS else _fingerprint(module),
-        "loss": loss.function and f"{name_of(loss.function)} {fingerprint(loss.function)}",
-        "precision": options.precision,
-    }
+    # Before the workers start, so that they inherit the data's fingerprint.
+    shared = identity(data, model, module, loss.function) | {"precision": options.precision}
     job = size_up(data, module, [run.settings for run in runs])
-    with _cluster(address := options.ray_address or _address_of_job()):
+    with _cluster(address := cluster_address(options.ray_address)):
         placement = place(options.device, options.workers, job, on_cluster=bool(address))
         tasks = [Task(run, initial_model(run.settings.seed), placement.shards) for run in runs]
         assess = Assessment(data, loss, options.attacks, placement.device)
@@ -123,7 +113,7 @@ def launch(
                         runner.one_after_another(nodes_on(workers), options.callbacks)
         finally:
             runner.summarize(provenance)
-    runner.report(data)
+    runner.report(data if data.public or options.save_examples else None)
     return runner.outcome
 
 
@@ -176,16 +166,6 @@ def _checked_interface(data: Federation, module: nn.Module, loss: Loss) -> Inter
     pixels = scaling_kind(data, tokens) == PIXELS
     threshold = loss.threshold if data.classes and outputs[0].numel() == 1 else 0.0
     return Interface(data.example_shape, data.classes, pixels, tokens, threshold, data.schema)
-
-
-def _fingerprint(module: nn.Module) -> str:
-    return fingerprint([re.sub(r"0x[0-9a-f]+", "", repr(module)), module.state_dict()])
-
-
-def _address_of_job() -> str | None:
-    """Under `ray job submit`, use the job's cluster unless the script has joined it already."""
-    joined = (ray := sys.modules.get("ray")) and ray.is_initialized()
-    return "auto" if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not joined else None
 
 
 def _cluster(address: str | None) -> AbstractContextManager[None]:

@@ -178,7 +178,7 @@ def test_a_checkpoint_that_is_damaged_newer_or_pickled_is_refused():
     arrays, whole = dict(np.load(path)), path.read_bytes()
     for spoil, message in (
         (lambda: path.write_bytes(whole[:-99]), "not a zip file"),
-        (lambda: np.savez(path, **arrays | {"format": 2}), "has format 2"),
+        (lambda: np.savez(path, **arrays | {"format": 3}), "has format 3"),
         (lambda: np.savez(path, **arrays | {"summary": np.array({})}), "allow_pickle=False"),
     ):
         spoil()

@@ -80,6 +80,10 @@ class Aggregator(ABC):
         """
         return weights.astype(updates.dtype) @ updates
 
+    def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> ArrayLike:
+        """Do the same for buffers, such as BatchNorm's statistics, if `combine` is overridden."""
+        return weights @ changes
+
 
 class WeightedRule(Aggregator):
     """A dataclass rule that starts from base weights by `"size"` or `"equal"`."""

@@ -17,7 +17,8 @@ _FIRST_STATE, _BEFORE_SETUP = "_state_before_first_run", "_attributes_before_set
 class RunningRule:
     """An aggregator in one run."""
 
-    def __init__(self, aggregator: Aggregator, population: Population) -> None:
+    def __init__(self, aggregator: Aggregator, population: Population, seed: int = 0) -> None:
+        self._seed = seed
         self._aggregator, self._name = aggregator, type(aggregator).__name__
         self.needs_losses = aggregator.needs_losses
         self.needs_updates = type(aggregator).combine is not Aggregator.combine
@@ -59,6 +60,11 @@ class RunningRule:
                 f"parameters in round {cohort.round}"
             )
         return update
+
+    def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> Vector:
+        with blaming(f"{self._name}.combine_buffers", cohort.round):
+            combined = self._aggregator.combine_buffers(changes, weights / weights.sum(), cohort)
+            return np.asarray(combined, changes.dtype).reshape(changes.shape[1:])
 
     def unsaveable(self) -> list[str]:
         """Name what the rule remembers that a checkpoint would lose."""

@@ -2,19 +2,20 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import psutil
 from numpy.typing import ArrayLike, NDArray
 
 from fedrobust.data.schema import Schema
 from fedrobust.errors import InputError, require_choice
+from fedrobust.memory import usable_memory
 
 Indices = NDArray[np.int64]
 TASKS = ("classification", "regression")
+TRAIN, VALIDATION, TEST = SPLITS = ("train", "validation", "test")
 MAX_CLASSES = 100_000
 MAX_GROUPS = 100
 MAX_USERS = 5_000_000
@@ -35,6 +36,8 @@ class Federation:
     User `users[k]` owns rows `offsets[k]` up to `offsets[k + 1]`. Ids are sorted. `labels` are
     class numbers, or float32 targets for regression. A table has a `schema`, and NaN among its
     features for missing numbers. `groups` numbers each row's value of a sensitive attribute.
+    `splits` gives each row's position in `SPLITS`, if the data came with a split. Only a `public`
+    set's raw examples may enter a run folder unasked.
     """
 
     features: NDArray[Any]
@@ -44,6 +47,8 @@ class Federation:
     name: str
     schema: Schema | None = None
     groups: Indices | None = None
+    splits: NDArray[np.int8] | None = None
+    public: bool = False
 
     @classmethod
     def from_arrays(
@@ -152,8 +157,14 @@ class Federation:
     ) -> "Federation":
         """Return these rows, in this order, as these users' examples."""
         groups = None if self.groups is None else self.groups[rows]
-        return Federation(
-            self.features[rows], self.labels[rows], users, offsets, self.name, self.schema, groups
+        return replace(
+            self,
+            features=self.features[rows],
+            labels=self.labels[rows],
+            users=users,
+            offsets=offsets,
+            groups=groups,
+            splits=None if self.splits is None else self.splits[rows],
         )
 
     def __repr__(self) -> str:
@@ -165,7 +176,7 @@ def require_size(rows: int, features_bytes: int = 0) -> None:
     """Refuse data past the limits, before it is built."""
     if rows > MAX_ROWS:
         raise InputError(f"{rows:,} examples are over the limit of {MAX_ROWS:,}")
-    if features_bytes > (limit := psutil.virtual_memory().total // 2):
+    if features_bytes > (limit := usable_memory() // 2):
         raise InputError(
             f"the examples would take {features_bytes / 1e9:,.1f} GB; "
             f"the limit is half of this machine's memory, {limit / 1e9:,.1f} GB"

@@ -53,6 +53,10 @@ class Schema:
     def width(self) -> int:
         return sum(column.width for column in self.columns)
 
+    def described(self) -> list[str]:
+        """Say in a line for each column what became of it."""
+        return [f"{column.name}: {column.kind}" for column in self.columns]
+
     def keeping(self, used: NDArray[Any]) -> Self:
         """Forget the categories whose inputs are not used: those that no training user has."""
         columns, first = [], 0

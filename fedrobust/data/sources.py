@@ -1,19 +1,19 @@
 """Turns a name or a path into a federation."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from fedrobust.data import named
-from fedrobust.data.cache import converted
 from fedrobust.data.federation import Federation
 from fedrobust.data.partition import Partition
-from fedrobust.data.readers import holds_images, read_npz, read_parquet, read_shards
+from fedrobust.data.readers import holds_images
+from fedrobust.data.shards import SHARDS, find_shards, read_examples
 from fedrobust.errors import InputError, reading
 
 NAMES = ("femnist", "glyphs", *named.PUBLISHED)
-SHARDS = (".json", ".h5", ".hdf5")
 TABLES = (".csv", ".tsv", ".tab", ".txt", ".data", ".test", ".dat", ".parquet")
 DEFAULT_PARTITION = "dirichlet"
 
@@ -57,13 +57,18 @@ def load(
     elif paths and "-idx" in paths[0].name:
         data, dealer = named.read_idx(paths, name), dealer or Partition(DEFAULT_PARTITION)
     else:
-        data = _writers(paths, name)
+        data = read_examples(paths, name)
+    data = replace(data, public=isinstance(source, str) and _as_name(source) in NAMES)
     return dealer.deal(data) if dealer else data
+
+
+def _as_name(source: str) -> str:
+    return source.lower().replace("_", "-")
 
 
 def _locate(source: str | PathLike[str]) -> tuple[str, list[Path]]:
     """Return the data's name and its files, fetching those of a published set."""
-    if isinstance(source, str) and (name := source.lower().replace("_", "-")) in NAMES:
+    if isinstance(source, str) and (name := _as_name(source)) in NAMES:
         return name, named.fetch(name) if name in named.PUBLISHED else []
     path = Path(source).expanduser()
     if path.is_file():
@@ -74,15 +79,8 @@ def _locate(source: str | PathLike[str]) -> tuple[str, list[Path]]:
         path, named.ADULT_FILES
     ):
         return path.resolve().name, files
-    for folders in ((path / "train", path / "test"), (path / "all_data",), (path,)):
-        shards = [
-            it
-            for folder in folders
-            for it in sorted(folder.glob("[!.]*"))
-            if it.suffix.lower() in SHARDS
-        ]
-        if shards:
-            return path.resolve().name, sorted(shards, key=lambda it: it.stem.endswith("_test"))
+    if shards := find_shards(path):
+        return path.resolve().name, shards
     raise InputError(f"{source} holds no LEAF JSON, HDF5, MNIST or Adult files; name a file in it")
 
 
@@ -112,19 +110,3 @@ def _table(paths: list[Path], name: str, layout: dict[str, Any], needs_users: bo
             "or make users with --partition"
         )
     return read_table(paths, name, Layout(**layout), header)
-
-
-def _writers(paths: list[Path], name: str) -> Federation:
-    if not paths:
-        if name == "femnist":
-            return named.load_femnist()
-        from fedrobust.data.glyphs import generate_glyphs
-
-        return generate_glyphs()
-    suffix = paths[0].suffix.lower()
-    with reading(paths[0]):
-        if suffix == ".npz":
-            return read_npz(paths[0])
-        if suffix == ".parquet":
-            return converted(paths, name, lambda: read_parquet(paths[0]))
-        return converted(paths, name, lambda: read_shards(paths, name))

@@ -19,9 +19,9 @@ from fedrobust.flower.grid import (
     node_context,
     server_context,
 )
-from fedrobust.flower.seeding import seeded_globals
 from fedrobust.runtime.placement import place_actors
 from fedrobust.runtime.workers import Handler, Workers, answer_all, start_workers
+from fedrobust.seeding import seeded_globals
 
 # More than one, so that a worker with small users takes over from one with large ones.
 BATCHES_PER_WORKER = 2

@@ -15,11 +15,11 @@ from fedrobust.data.split import draw_cohort
 from fedrobust.errors import InputError, blaming
 from fedrobust.flower.participants import Participants
 from fedrobust.flower.protocol import decode, encode
-from fedrobust.flower.seeding import seeded_globals
 from fedrobust.flower.strategy import round_metrics
 from fedrobust.flower.user_grid import DROPPED, UserGrid
 from fedrobust.models.state import ModelState, StateLayout
 from fedrobust.results.checkpoint import Arrays
+from fedrobust.seeding import seeded_globals
 
 
 def stock_class(name: str) -> type[stock.Strategy]:

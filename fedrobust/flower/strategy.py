@@ -31,7 +31,8 @@ class RobustStrategy(Strategy):
         self._settings = settings = participants.settings
         self._ids = participants.nodes.users[participants.training.users]
         self._name = type(aggregator).__name__
-        self._rule = RunningRule(aggregator, Population(self._ids, participants.training.sizes))
+        population = Population(self._ids, participants.training.sizes)
+        self._rule = RunningRule(aggregator, population, settings.seed)
         self._optimizer = ServerOptimizer(
             settings.server_optimizer, settings.server_lr, settings.server_momentum
         )

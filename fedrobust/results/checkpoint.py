@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedrobust.errors import InputError, first_line
 from fedrobust.files import replacing
 
-FORMAT = 1
+FORMAT = 2
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -55,5 +55,5 @@ def read_checkpoint(path: Path) -> Arrays:
 
 
 def require_format(path: Path, found: object) -> None:
-    if found != FORMAT:
-        raise InputError(f"{path} has format {found}, and this release reads format {FORMAT}")
+    if found not in range(1, FORMAT + 1):
+        raise InputError(f"{path} has format {found}, and this release reads 1 to {FORMAT}")

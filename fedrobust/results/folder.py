@@ -105,9 +105,17 @@ class RunFolder:
     def has_checkpoints(self) -> bool:
         return any(self.path.glob(f"{RUNS}/*/{CHECKPOINT}"))
 
+    @property
+    def begun(self) -> Config | None:
+        """The saved configuration, if any run in it has a checkpoint."""
+        exists = (self.path / CONFIG).exists() and self.has_checkpoints
+        return read_json(self.path / CONFIG) if exists else None
+
     def adopt(self, shared: Config, runs: list[Config]) -> list[RunFiles]:
         """Record what is to be run, if it agrees with what the folder holds."""
-        config: Config = {"format": FORMAT, "shared": shared, "runs": runs}
+        # A folder keeps the format that it was begun in, which decides its runs' defaults.
+        format = (self.begun or {}).get("format", FORMAT)
+        config: Config = {"format": format, "shared": shared, "runs": runs}
         if (self.path / CONFIG).exists():
             saved = read_json(self.path / CONFIG)
             require_format(self.path, saved.get("format"))

@@ -86,6 +86,12 @@ def usable_cores() -> int:
     return cores
 
 
+def cluster_address(given: str | None) -> str | None:
+    """Under `ray job submit`, use the job's cluster unless the script has joined it already."""
+    joined = (ray := sys.modules.get("ray")) and ray.is_initialized()
+    return given or ("auto" if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not joined else None)
+
+
 def resolve_device(device: str) -> str:
     require_choice("device", device, DEVICES)
     if device == "cpu":
