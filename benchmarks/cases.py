@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import fedrobust
 from fedrobust.data.federation import Federation, Indices
-from fedrobust.data.scaling import PIXELS, fit_scaling, take_totals
+from fedrobust.data.scaling import PIXELS, ScalingKind, fit_scaling, take_totals
 from fedrobust.data.split import TEST, TRAIN, draw_cohort, split_users
 from fedrobust.models.building import build_model
 from fedrobust.settings import MODELS, Settings
@@ -133,7 +133,7 @@ class Work:
             ).model
         save_model(module, str(folder / "model"))
         totals = take_totals(data, [data.rows(training)])
-        inputs = fit_scaling(PIXELS, data.example_shape, [totals])(data.features)
+        inputs = fit_scaling(ScalingKind(PIXELS), data.example_shape, [totals])(data.features)
         for name, array in vars(Work(inputs, data.labels, data.offsets, cohorts, checked)).items():
             np.save(folder / name, array)
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 import numpy as np
 from flwr.app import Context
 
+from fedrobust.data.scaling import scaling_kind
 from fedrobust.data.sources import load
 from fedrobust.errors import InputError
 from fedrobust.flower.client import client_app
@@ -33,7 +34,9 @@ def _trainer(
         raise InputError(f"{len(federation.users)} users are too few for {shares} nodes")
     federation = federation.select(np.arange(share, len(federation.users), shares))
     module = build_model(model, federation.example_shape, classes, seed=0)
-    return Trainer(federation, TrainerSetup(module, resolve_device(device)))
+    return Trainer(
+        federation, TrainerSetup(module, resolve_device(device), scaling=scaling_kind(federation))
+    )
 
 
 def trainer_for(context: Context) -> Trainer:

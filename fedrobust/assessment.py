@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from fedrobust.data.federation import Federation
-from fedrobust.data.split import TEST, split_users
+from fedrobust.data.split import TEST, split_data
 from fedrobust.objectives.base import Batch
 from fedrobust.objectives.catalog import parse_attack
-from fedrobust.objectives.loss import Loss, predictions
+from fedrobust.objectives.loss import predictions
 from fedrobust.objectives.renyi import parity
 from fedrobust.randomness import user_keys
 from fedrobust.results.checkpoint import Arrays
@@ -20,6 +20,7 @@ from fedrobust.results.statistics import error_statistics
 from fedrobust.settings import Settings
 from fedrobust.training.examples import Examples, torch_device
 from fedrobust.training.path import own_generator
+from fedrobust.training.trainer import TrainerSetup, user_means
 
 EXAMPLES_PER_PASS = {"cpu": 128, "cuda": 4096}
 
@@ -29,9 +30,8 @@ class Assessment:
     """Adds to a result's summary and columns. It runs on the driver, on the test side."""
 
     data: Federation
-    loss: Loss
+    setup: TrainerSetup
     attacks: Sequence[str]
-    device: str
 
     def include(self, attacks: Iterable[str]) -> None:
         self.attacks = list(dict.fromkeys([*attacks, *self.attacks]))
@@ -54,12 +54,15 @@ class Assessment:
 
     def _measure(self, result: Result, errors: Arrays) -> None:
         data, settings = self.data, Settings(**result.summary["settings"])
-        side = split_users(data.sizes, settings)[TEST]
+        side = split_data(data, settings)[TEST]
         rows, sizes = side.portion.rows(data, side.users, user_keys(data.users[side.users]))
-        device = torch_device(self.device == "cuda" and torch.cuda.is_available())
-        examples = Examples(data, device, result.interface.tokens)
+        device = torch_device(self.setup.device == "cuda" and torch.cuda.is_available())
+        examples = Examples(data, device, self.setup.tokens, self.setup.scaling.inputs)
         examples.rescale(result.scaling)
-        model, loss = examples.exposed(copy.deepcopy(result.model).to(device)), self.loss.to(device)
+        model, loss = (
+            examples.exposed(copy.deepcopy(result.model).to(device)),
+            self.setup.loss.to(device),
+        )
 
         def batches() -> Iterator[Batch]:
             chunks = torch.from_numpy(rows).to(device).split(EXAMPLES_PER_PASS[device.type])
@@ -75,4 +78,4 @@ class Assessment:
                 generator.manual_seed(settings.seed)
                 misses = torch.cat([parse_attack(text).errors(model, it) for it in batches()])
             amounts = (misses * examples.unit).double().cpu().numpy()
-            errors[text] = np.add.reduceat(amounts, sizes.cumsum() - sizes) / sizes
+            errors[text] = user_means(amounts, sizes, loss.counts(data.labels[rows]))

@@ -13,6 +13,7 @@ from torch import nn
 from fedrobust.aggregators.base import Aggregator
 from fedrobust.data.split import TEST, VALIDATION
 from fedrobust.errors import FedrobustError, blaming
+from fedrobust.flower.constant import score_constant
 from fedrobust.flower.nodes import SECONDS_TO_REPLY, Nodes
 from fedrobust.flower.participants import Participants
 from fedrobust.flower.protocol import decode, encode
@@ -151,6 +152,7 @@ class Experiment:
             "seed": self._settings.seed,
             "rounds": len(history),
             **error_statistics(scores[TEST].errors),
+            "constant": score_constant(participants.nodes, participants.sides),
             "seconds_per_round": float(np.median(history["seconds"])),
             "users_failed": sum(history["users_failed"]),
             "users_dropped": sum(history["users_dropped"]),

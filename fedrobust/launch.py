@@ -10,8 +10,8 @@ from torch import nn
 
 from fedrobust.assessment import Assessment
 from fedrobust.data.federation import Federation
-from fedrobust.data.scaling import PIXELS, scaling_kind
-from fedrobust.data.split import TRAIN, split_users
+from fedrobust.data.scaling import PIXELS, ScalingKind, scaling_kind
+from fedrobust.data.split import TRAIN, given_sizes, split_users
 from fedrobust.errors import InputError, require_choice
 from fedrobust.experiment import Callback
 from fedrobust.flower.client import client_app
@@ -93,15 +93,19 @@ def launch(
     with _cluster(address := cluster_address(options.ray_address)):
         placement = place(options.device, options.workers, job, on_cluster=bool(address))
         tasks = [Task(run, initial_model(run.settings.seed), placement.shards) for run in runs]
-        assess = Assessment(data, loss, options.attacks, placement.device)
+        kind = ScalingKind() if interface.tokens else scaling_kind(data)
+        setup = TrainerSetup(
+            module, placement.device, options.precision, loss, interface.tokens, kind
+        )
+        assess = Assessment(data, setup, options.attacks)
         runner = Runner(
             tasks, interface, folder, shared, options.progress, options.tensorboard, assess
         )
-        setup = TrainerSetup(module, placement.device, options.precision, loss, interface.tokens)
         if options.progress:
             left = f"; {len(runner.pending)} of {len(runs)} runs to do" * (len(runs) > 1)
             notices.print(f"{data!r}; {placement}{left}")
         provenance = {"device": placement.device, "workers": placement.workers}
+        provenance["inputs"] = data.schema.described() if data.schema else []
         provenance |= {"versions": versions(), "hardware": hardware(placement.device)}
         try:
             if runner.pending:
@@ -152,7 +156,10 @@ def _checked_runs(data: Federation, runs: list[Run], options: Options) -> list[R
         require_tensorboard()
     if len(data.example_shape) != 3 and any(run.settings.augment for run in runs):
         raise InputError(f"augment needs images; the examples have shape {data.example_shape}")
-    training = (len(split_users(data.sizes, run.settings)[TRAIN].users) for run in runs)
+    facts = len(data.users), data.splits is not None
+    runs = [run._replace(settings=run.settings.with_split(*facts)) for run in runs]
+    given = given_sizes(data)
+    training = (len(split_users(data.sizes, run.settings, given)[TRAIN].users) for run in runs)
     return [
         with_cohort(run, options.cohort, users) for run, users in zip(runs, training, strict=True)
     ]
@@ -163,7 +170,7 @@ def _checked_interface(data: Federation, module: nn.Module, loss: Loss) -> Inter
     outputs = check_model(module, inputs, data.classes)
     check_loss(loss.to(torch.device("cpu")).unreduced, outputs, data.classes)
     tokens = not inputs.is_floating_point()
-    pixels = scaling_kind(data, tokens) == PIXELS
+    pixels = not tokens and scaling_kind(data).inputs == PIXELS
     threshold = loss.threshold if data.classes and outputs[0].numel() == 1 else 0.0
     return Interface(data.example_shape, data.classes, pixels, tokens, threshold, data.schema)
 

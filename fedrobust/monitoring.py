@@ -27,7 +27,7 @@ class Monitor:
 
     def __init__(self, participants: Participants, saved: Arrays) -> None:
         self._participants, self._settings = participants, (settings := participants.settings)
-        self._name = VALIDATION if settings.validation_fraction else TEST
+        self._name = VALIDATION if len(participants.sides[VALIDATION].users) else TEST
         self._side = participants.sides[self._name]
         self._cohort = settings.users_per_round or len(participants.training.users)
         self._every = settings.evaluate_every or ROUNDS_BETWEEN_VALIDATIONS

@@ -4,6 +4,8 @@ from typing import Any
 
 _QUICK = {"rounds": 200, "users_per_round": 20, "lr": 0.4, "lr_schedule": "cosine"}
 _PAPER = {"rounds": 1000, "users_per_round": 100, "lr": 0.32, "lr_schedule": "step"}
+# The published protocol, and those tuned against it, test on unseen writers whatever the files say.
+_UNSEEN = {"split": "users"}
 # Nothing is known about the data or the model, so this errs on the side of not diverging.
 _CAUTIOUS = {"rounds": 100, "users_per_round": 20, "lr": 0.05, "lr_schedule": "cosine"}
 _TENTH = {"rounds": 1000, "users_per_round": 10, "lr": 0.3, "lr_schedule": "cosine"}
@@ -14,11 +16,11 @@ _BEST = _TENTH | {"rounds": 2500, "users_per_round": 20, "weight_decay": 3e-4}
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, dict[str, Any]]]] = {
     "quick": (_QUICK, {"linear": {"lr": 0.8}}),
     "paper": (
-        _PAPER,
+        _PAPER | _UNSEEN,
         {"linear": {"rounds": 3000, "batch_size": 32, "lr": 1.0, "lr_schedule": "constant"}},
     ),
-    "tenth": (_TENTH, {}),
-    "best": (_BEST, {}),
+    "tenth": (_TENTH | _UNSEEN, {}),
+    "best": (_BEST | _UNSEEN, {}),
 }
 # By preset and rule: the parameters that were tuned with it, unless a strategy's text sets them.
 TUNED_RULES = {(preset, "minmax"): {"regularization": 0.12} for preset in ("tenth", "best")}

@@ -1,7 +1,7 @@
 """The settings of one training run. The command's flags are made from these fields."""
 
 import math
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, get_args
 
 from fedrobust.errors import (
@@ -20,6 +20,11 @@ SERVER_OPTIMIZERS = ("sgd", "momentum", "adam", "yogi")
 STATISTICS = ("mean_error", "p10_error", "p90_error", "worst_decile_error")
 ROUNDS_PER_HALVING = 400
 DEFAULT_COHORT = 20
+SPLIT_KINDS = ("auto", "users", "within", "given")
+SCALINGS = ("auto", "standard", "none")
+# With fewer users than this, percentiles over half of them say little.
+FEW_USERS = 20
+DEFAULT_TEST_FRACTION = 0.5
 
 
 def _setting(default: Any, help: str, **limits: Any) -> Any:
@@ -50,6 +55,9 @@ class Settings:
     server_lr: float | None = _setting(None, "by default 1, 0.3 with momentum, or 0.01")
     server_lr_schedule: str = _setting("constant", "as for the local rate", choices=SCHEDULES)
     server_momentum: float = _setting(0.9, "for momentum, adam and yogi", least=0, most=0.9999)
+    buffers: str = _setting(
+        "auto", "combine buffers as the rule says, or by their mean", choices=("auto", "mean")
+    )
     average_last: float = _setting(
         0.0, "average the models of this share of rounds", least=0, most=1
     )
@@ -57,8 +65,10 @@ class Settings:
     user_dropout: float = _setting(0.0, "the chance that a user never replies", least=0, most=0.99)
     stragglers: float = _setting(0.0, "the chance that a user stops early", least=0, most=1)
 
-    split: str = _setting("users", "hold out users, or examples", choices=("users", "within"))
-    test_fraction: float = _setting(0.5, "the share held out for testing", most=1)
+    split: str = _setting(
+        "auto", "hold out users, examples, or the data's own test set", choices=SPLIT_KINDS
+    )
+    test_fraction: float | None = _setting(None, "the share held out, by default 0.5", most=1)
     validation_fraction: float = _setting(0.0, "the share held out for tuning", least=0, most=1)
     evaluate_every: int | None = _setting(None, "rounds between evaluations of all held-out users")
     patience: int | None = _setting(None, "stop after this many validations with no gain")
@@ -72,13 +82,27 @@ class Settings:
                 _check(setting, value)
                 # NumPy's scalars cannot go into a Flower message.
                 object.__setattr__(self, setting.name, kind_of(setting)(value))
-        if self.test_fraction + self.validation_fraction >= 1:
+        if self.split == "given" and self.test_fraction:
+            raise InputError("the data's own split takes no test_fraction")
+        if (self.test_fraction or 0) + self.validation_fraction >= 1:
             raise InputError(
                 "validation_fraction and test_fraction must add up to less than 1; "
                 f"got {self.validation_fraction} and {self.test_fraction}"
             )
-        if self.patience and not self.validation_fraction:
-            raise InputError("patience needs a validation_fraction above 0")
+
+    def with_split(self, users: int, has_own_split: bool) -> "Settings":
+        """Fill in how data with this many users is split."""
+        split = self.split
+        if split == "auto" and has_own_split and not self.test_fraction:
+            split = "given"
+        elif split == "auto":
+            split = "within" if users < FEW_USERS else "users"
+        if split != "given":
+            fraction = self.test_fraction or DEFAULT_TEST_FRACTION
+            return replace(self, split=split, test_fraction=fraction)
+        if not has_own_split:
+            raise InputError("split is given, but the data came with no split of its own")
+        return replace(self, split=split)
 
     @property
     def can_be_extended(self) -> bool:

@@ -37,8 +37,11 @@ def main(grid: Grid, context: Context) -> None:
         seeds = 0, config["seed"]
         module = reseeded(*(build_model(model, shape, config["classes"], seed) for seed in seeds))
         check_model(module, torch.zeros(2, *shape), nodes.classes)
-        interface = Interface(shape, config["classes"], pixels=nodes.scaling_kind == PIXELS)
+        interface = Interface(shape, config["classes"], pixels=nodes.scaling_kind.inputs == PIXELS)
         shared = {"dataset": nodes.dataset, "data_fingerprint": nodes.fingerprint}
+        run = run._replace(
+            settings=run.settings.with_split(len(nodes.users), nodes.given is not None)
+        )
         task = Task(with_cohort(run, None, len(nodes.users)), module, shards=config["nodes"])
         runner = Runner([task], interface, folder, shared | {"model": name_of(model)})
         runner.one_after_another(lambda _: nodes)

@@ -104,6 +104,7 @@ def data_host(content, status=200, stall=False, cut=None):
 
 def quietly(data, model="linear", aggregator="fedavg", **options):
     defaults = {"rounds": 3, "users_per_round": 4, "precision": "float32", "progress": False}
+    defaults["split"] = "users"  # whatever their number
     return fr.simulate(data, model, aggregator, **defaults | options)
 
 

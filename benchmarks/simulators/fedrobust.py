@@ -8,6 +8,7 @@ from torch import nn
 
 import fedrobust
 from benchmarks.trial import Trial
+from fedrobust.data.scaling import scaling_kind
 from fedrobust.data.split import Portion, Side
 from fedrobust.flower.participants import Participants
 from fedrobust.flower.protocol import encode
@@ -36,7 +37,9 @@ def run(trial: Trial) -> nn.Module | float:
         return result.model
 
     placement = place(trial.device, workers, size_up(data, module, [case.settings]))
-    node = partial(simulated_node, TrainerSetup(module, trial.device, precision))
+    node = partial(
+        simulated_node, TrainerSetup(module, trial.device, precision, scaling=scaling_kind(data))
+    )
     with start_workers(placement, node, data) as pool:
         participants = Participants(nodes_on(pool)(placement.shards), case.settings)
         trial.path = participants.training_path.partition(";")[0]

@@ -1,4 +1,4 @@
-"""Centring and scaling of 8-bit images and of tables, fitted on training examples only."""
+"""Centring and scaling of inputs and targets, fitted on training examples only."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,18 @@ from numpy.typing import ArrayLike, NDArray
 from fedrobust.data.federation import Federation, Indices
 
 NUMBERS_PER_PASS = 1 << 18
-PIXELS, TABLE, NONE = "pixels", "table", "none"
+PIXELS, TABLE, ARRAY, NONE = "pixels", "table", "array", "none"
+STANDARDISED, UNCENTRED = "standardised", "uncentred"
+# Below this variance, relative to the squared mean, float32 holds little but rounding.
+MIN_VARIANCE = 1e-11
+SPARSE_SHARE = 0.25
+
+
+class ScalingKind(NamedTuple):
+    """What is done to the inputs, and to a regression's target."""
+
+    inputs: str = NONE
+    target: str = NONE
 
 
 class Scaling(NamedTuple):
@@ -31,63 +42,120 @@ class Scaling(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """What a node discloses so that the server can fit the scaling: one entry per feature.
+    """What a node discloses so that the server can fit the scaling.
 
-    For a table there is one more, for the target. For pixels, the extremes are over all features.
+    Each sum has an entry per feature, and a last one for the target. `magnitudes` sums absolute
+    values. `extremes` are the darkest and the brightest of all pixels.
     """
 
     counts: NDArray[Any]
     sums: NDArray[Any]
     squares: NDArray[Any]
+    magnitudes: NDArray[Any]
     extremes: NDArray[Any]
 
 
-def scaling_kind(data: Federation, tokens: bool = False) -> str:
+def scaling_kind(data: Federation, standardise_arrays: bool = False) -> ScalingKind:
+    """Tables and bytes are always scaled. Other arrays may be meant as they are."""
+    is_scaled = data.task == "regression" and (standardise_arrays or data.schema)
+    target = STANDARDISED if is_scaled else NONE
     if data.schema:
-        return TABLE
-    return PIXELS if data.features.dtype == np.uint8 and not tokens else NONE
+        return ScalingKind(TABLE, target)
+    if data.features.dtype == np.uint8:
+        return ScalingKind(PIXELS, target)
+    return ScalingKind(ARRAY if standardise_arrays else NONE, target)
 
 
 def take_totals(data: Federation, pieces: Iterable[Indices]) -> Totals:
-    size = data.features[0].size + bool(data.schema)
-    totals = Totals._make([*np.zeros((3, size)), np.array([255.0, 0.0])])
+    size = data.features[0].size + 1
+    totals = Totals._make([*np.zeros((4, size)), np.array([255.0, 0.0])])
     step = 1 + NUMBERS_PER_PASS // size
-    for part in (
-        rows[first : first + step] for rows in pieces for first in range(0, len(rows), step)
-    ):
-        values = data.features[part].reshape(len(part), -1)
-        if data.schema:
-            values = np.c_[values, data.labels[part]].astype(np.float64)
-            totals.counts[:] += np.isfinite(values).sum(axis=0)
-            totals.sums[:] += np.nansum(values, axis=0)
-            totals.squares[:] += np.nansum(values**2, axis=0)
-        else:
-            totals.counts[:] += len(part)
-            totals.sums[:] += values.sum(axis=0, dtype=np.uint32)
-            low, high = totals.extremes
-            totals.extremes[:] = min(low, values.min()), max(high, values.max())
+    for rows in pieces:
+        for first in range(0, len(rows), step):
+            part = rows[first : first + step]
+            features, targets = data.features[part].reshape(len(part), -1), data.labels[part]
+            if features.dtype == np.uint8:
+                _add_pixels(totals, features)
+                _add_numbers(totals, targets[:, None])
+            else:
+                _add_numbers(totals, np.c_[features, targets])
     return totals
 
 
-def fit_scaling(kind: str, shape: tuple[int, ...], parts: Sequence[Totals]) -> Scaling:
-    if kind == NONE:
+def fit_scaling(kind: ScalingKind, shape: tuple[int, ...], parts: Sequence[Totals]) -> Scaling:
+    if kind.inputs == NONE:
         return Scaling.of(np.ones(shape), np.zeros(shape))
-    counts, sums, squares = np.sum([part[:3] for part in parts], axis=0)
-    mean = sums / counts.clip(min=1)
-    if kind == PIXELS:
+    moments = _Moments.of(parts)
+    if kind.inputs == PIXELS:
         # Each pixel is divided by its largest possible distance from the mean image. On FEMNIST
         # this is the paper's (x - mean) / mean, but it also holds for white ink on black.
         low = min(part.extremes[0] for part in parts)
         high = max(part.extremes[1] for part in parts)
+        mean = moments.mean[:-1]
         reach = np.maximum(mean - low, high - mean).clip(min=0.5)
-        return Scaling.of((1 / reach).reshape(shape), (-mean / reach).reshape(shape))
+        factor, offset = 1 / reach, -mean / reach
+    else:
+        features = _Moments._make(moment[:-1] for moment in moments)
+        if len(shape) == 3:
+            features = features.by_channel(shape[0])
+        spread = features.spread
+        # A rare category, or a pixel that is seldom inked, would become a huge input.
+        if kind.inputs == TABLE:
+            spread[features.mean == features.square] = 1
+        else:
+            sparse = features.magnitude**2 < SPARSE_SHARE * features.square
+            spread[sparse] = features.square[sparse] / features.magnitude[sparse]
+        # What never varies in training, such as a category that only test users have, is ignored.
+        factor = features.varies / spread
+        offset = -features.mean * factor
+    targets = {
+        NONE: (1, 0),
+        STANDARDISED: (moments.spread[-1], moments.mean[-1]),
+        UNCENTRED: (np.sqrt(moments.square[-1]) or 1, 0),
+    }
+    return Scaling.of(factor.reshape(shape), offset.reshape(shape), targets[kind.target])
 
-    variance = squares / counts.clip(min=1) - mean**2
-    varies = variance > 1e-11 * mean**2
-    spread = np.sqrt(np.where(varies, variance, 1))
-    target = spread[-1], mean[-1]
-    # Indicators are not stretched: a rare category would become a huge input.
-    spread[sums == squares] = 1
-    # What never varies in training, such as a category that only test users have, is ignored.
-    factor = varies / spread
-    return Scaling.of(factor[:-1], -(mean * factor)[:-1], target)
+
+class _Moments(NamedTuple):
+    """The means of the values, of their squares and of their absolute values."""
+
+    mean: NDArray[np.float64]
+    square: NDArray[np.float64]
+    magnitude: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, parts: Sequence[Totals]) -> "_Moments":
+        totals = [(it.counts, it.sums, it.squares, it.magnitudes) for it in parts]
+        counts, *sums = np.sum(totals, axis=0)
+        return cls._make(total / counts.clip(min=1) for total in sums)
+
+    @property
+    def varies(self) -> NDArray[np.bool_]:
+        return self.square - self.mean**2 > MIN_VARIANCE * self.mean**2
+
+    @property
+    def spread(self) -> NDArray[np.float64]:
+        return np.sqrt(np.where(self.varies, self.square - self.mean**2, 1))
+
+    def by_channel(self, channels: int) -> "_Moments":
+        """Give all the pixels of a channel the same moments, as convolutions expect."""
+        means = (moment.reshape(channels, -1).mean(axis=1) for moment in self)
+        return _Moments._make(mean.repeat(len(self.mean) // channels) for mean in means)
+
+
+def _add_pixels(totals: Totals, pixels: NDArray[np.uint8]) -> None:
+    totals.counts[:-1] += len(pixels)
+    totals.sums[:-1] += pixels.sum(axis=0, dtype=np.uint32)
+    low, high = totals.extremes
+    totals.extremes[:] = min(low, pixels.min()), max(high, pixels.max())
+
+
+def _add_numbers(totals: Totals, columns: NDArray[Any]) -> None:
+    """Add to as many of the last entries as there are columns."""
+    values, last = columns.astype(np.float64), slice(-columns.shape[1], None)
+    known = np.isfinite(values)
+    values[~known] = 0
+    totals.counts[last] += known.sum(axis=0)
+    totals.sums[last] += values.sum(axis=0)
+    totals.squares[last] += (values**2).sum(axis=0)
+    totals.magnitudes[last] += np.abs(values).sum(axis=0)

@@ -5,33 +5,41 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust.data.federation import Federation, Indices, concatenated_ranges
+from fedrobust.data.federation import SPLITS, Federation, Indices, concatenated_ranges
+from fedrobust.data.federation import TEST as TEST
+from fedrobust.data.federation import TRAIN as TRAIN
+from fedrobust.data.federation import VALIDATION as VALIDATION
 from fedrobust.errors import InputError
 from fedrobust.randomness import Keys, Purpose, generator, round_keys, shuffled_ranges
 from fedrobust.settings import Settings
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
-
 
 class Portion(NamedTuple):
-    """A stretch of each user's examples, in an order that the seed fixes. By default, all."""
+    """A stretch of each user's examples, in an order that the seed fixes. By default, all.
+
+    With `given`, it is a stretch of those that the data itself puts on that side.
+    """
 
     start: float = 0.0
     stop: float = 1.0
     seed: int = 0
+    given: str = ""
 
     def sizes(self, whole: Indices) -> Indices:
         return _cut(whole, self.stop) - _cut(whole, self.start)
 
     def rows(self, data: Federation, users: Indices, keys: Keys) -> tuple[Indices, Indices]:
         """Return these users' rows, user after user, and how many each has."""
-        whole = data.sizes[users]
+        rows, whole = data.rows(users), data.sizes[users]
+        if self.given and data.splits is not None and len(users):
+            on_side = data.splits[rows] == SPLITS.index(self.given)
+            rows, whole = rows[on_side], np.add.reduceat(on_side, whole.cumsum() - whole)
         if (self.start, self.stop) == (0, 1):
-            return data.rows(users), whole
+            return rows, whole
         order = shuffled_ranges(whole, round_keys(keys, self.seed, 0, Purpose.SPLIT))
-        sizes = self.sizes(whole)
-        kept = concatenated_ranges(whole.cumsum() - whole + _cut(whole, self.start), sizes)
-        return order[kept] + np.repeat(data.offsets[users], sizes), sizes
+        starts, sizes = whole.cumsum() - whole, self.sizes(whole)
+        kept = concatenated_ranges(starts + _cut(whole, self.start), sizes)
+        return rows[order[kept] + np.repeat(starts, sizes)], sizes
 
 
 class Side(NamedTuple):
@@ -45,37 +53,85 @@ class Side(NamedTuple):
         return Side(self.users[members], self.sizes[members], self.portion)
 
 
-def split_users(sizes: Indices, settings: Settings) -> dict[str, Side]:
-    """Return the three sides. Validation comes out of the training side."""
-    count, fractions = len(sizes), (settings.test_fraction, settings.validation_fraction)
-    sides = {}
-    if settings.split == "users":
-        counts = [round(count * fraction) for fraction in fractions]
-        names = np.repeat([TEST, VALIDATION, TRAIN], [*counts, max(0, count - sum(counts))])
-        names = names[generator(settings.seed, Purpose.SPLIT).permutation(count)]
-        for name in (TRAIN, VALIDATION, TEST):
-            users = np.flatnonzero(names == name)
-            sides[name] = Side(users, sizes[users], Portion())
-    else:
-        bounds = {TRAIN: (sum(fractions), 1.0), VALIDATION: (fractions[0], sum(fractions))}
-        for name, (start, stop) in (bounds | {TEST: (0.0, fractions[0])}).items():
-            portion = Portion(start, stop, settings.seed)
-            users = np.flatnonzero(portion.sizes(sizes))
-            sides[name] = Side(users, portion.sizes(sizes[users]), portion)
+def given_sizes(data: Federation) -> Indices | None:
+    """Count each user's examples on each side of the data's own split: a column for each side."""
+    if data.splits is None:
+        return None
+    sides = (data.splits == side for side in range(len(SPLITS)))
+    return np.stack([np.add.reduceat(on_side, data.offsets[:-1]) for on_side in sides], axis=1)
 
-    train, validation, test = (len(side.users) for side in sides.values())
+
+def split_data(data: Federation, settings: Settings) -> dict[str, Side]:
+    return split_users(data.sizes, settings, given_sizes(data))
+
+
+def split_users(
+    sizes: Indices, settings: Settings, given: Indices | None = None
+) -> dict[str, Side]:
+    """Return the three sides. Validation comes out of the training side."""
+    count, settings = len(sizes), settings.with_split(len(sizes), given is not None)
+    fractions = settings.test_fraction or 0.0, settings.validation_fraction
+    if given is not None and settings.split == "given":
+        sides = _as_given(given, settings)
+    elif settings.split == "users":
+        sides = _by_user(sizes, *fractions, Portion(seed=settings.seed))
+    else:
+        sides = _within_users(sizes, *fractions, Portion(seed=settings.seed))
+
+    train, validation, test = (len(sides[name].users) for name in SPLITS)
     if min(test, train) < 1 or (settings.validation_fraction and not validation):
-        few = "users" if settings.split == "users" else "examples per user"
+        few = "examples per user" if settings.split == "within" else "users"
         raise InputError(
             f"too few {few} to split: of {count} users, {train} would be for training, "
             f"{validation} for validation and {test} for testing"
         )
+    if settings.patience and not validation:
+        raise InputError("patience needs a validation_fraction above 0")
     if (settings.users_per_round or 0) > train:
         raise InputError(
             f"{settings.users_per_round} users per round were asked for, "
             f"but only {train} of the {count} users are training users"
         )
     return sides
+
+
+def _by_user(sizes: Indices, test: float, validation: float, whole: Portion) -> dict[str, Side]:
+    users = np.flatnonzero(sizes)
+    counts = [round(len(users) * fraction) for fraction in (test, validation)]
+    names = np.repeat([TEST, VALIDATION, TRAIN], [*counts, max(0, len(users) - sum(counts))])
+    names = names[generator(whole.seed, Purpose.SPLIT).permutation(len(users))]
+    everyone = Side(users, sizes[users], whole)
+    return {name: everyone.select(names == name) for name in SPLITS}
+
+
+def _within_users(
+    sizes: Indices, test: float, validation: float, whole: Portion
+) -> dict[str, Side]:
+    held_out = test + validation
+    return {
+        TRAIN: _side(sizes, whole._replace(start=held_out)),
+        VALIDATION: _side(sizes, whole._replace(start=test, stop=held_out)),
+        TEST: _side(sizes, whole._replace(stop=test)),
+    }
+
+
+def _as_given(given: Indices, settings: Settings) -> dict[str, Side]:
+    sizes = dict(zip(SPLITS, given.T, strict=True))
+    sides = {name: _side(sizes[name], Portion(seed=settings.seed, given=name)) for name in SPLITS}
+    if not settings.validation_fraction:
+        return sides
+    if sizes[VALIDATION].any():
+        raise InputError("the data has a validation set of its own; leave validation_fraction out")
+    # Validation is held out in the way that the test set is.
+    tests_known_users = sizes[TRAIN][sides[TEST].users].any()
+    hold_out = _within_users if tests_known_users else _by_user
+    parts = hold_out(sizes[TRAIN], 0.0, settings.validation_fraction, sides[TRAIN].portion)
+    return parts | {TEST: sides[TEST]}
+
+
+def _side(sizes: Indices, portion: Portion) -> Side:
+    users = np.flatnonzero(portion.sizes(sizes))
+    return Side(users, portion.sizes(sizes[users]), portion)
 
 
 def draw_cohort(population: int, settings: Settings, round: int) -> Indices:

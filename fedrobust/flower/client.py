@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedrobust.data.federation import Indices
-from fedrobust.data.scaling import Scaling, scaling_kind
-from fedrobust.data.split import Portion
+from fedrobust.data.scaling import Scaling
+from fedrobust.data.split import Portion, given_sizes
 from fedrobust.flower.protocol import decode, encode
 from fedrobust.models.state import ModelState
 from fedrobust.training.local_step import LocalStep
@@ -35,17 +36,38 @@ def client_app(trainer_for: Callable[[Context], Trainer], fewest_summed: int = 0
                 "example-shape": list(data.example_shape),
                 "classes": data.classes,
                 "groups": data.group_count,
-                "scaling": scaling_kind(data, trainer.setup.tokens),
+                "own-split": data.splits is not None,
+                "scaling": list(trainer.setup.scaling),
             }
         )
-        return _reply(message, hosted=encode(ids=data.users, sizes=data.sizes), node=node)
+        hosted = {"ids": data.users, "sizes": data.sizes}
+        if (given := given_sizes(data)) is not None:
+            hosted["given"] = given
+        return _reply(message, hosted=encode(**hosted), node=node)
+
+    def disclosable(trainer: Trainer, message: Message) -> tuple[Indices, Portion]:
+        users, portion = _asked(message)
+        enough = trainer.count(np.unique(users), portion) >= fewest_summed
+        return users if enough else users[:0], portion
 
     @app.query("totals")
     def take_totals(message: Message, context: Context) -> Message:
-        trainer, (users, portion) = trainer_for(context), _asked(message)
-        enough = portion.sizes(trainer.federation.sizes[list(set(users))]).sum() >= fewest_summed
-        totals = trainer.totals(users if enough else users[:0], portion)
+        trainer = trainer_for(context)
+        totals = trainer.totals(*disclosable(trainer, message))
         return _reply_about(message, trainer, totals=encode(**totals._asdict()))
+
+    @app.query("targets")
+    def count_targets(message: Message, context: Context) -> Message:
+        trainer = trainer_for(context)
+        values, counts = trainer.typical_targets(*disclosable(trainer, message))
+        return _reply_about(message, trainer, targets=encode(values=values, counts=counts))
+
+    @app.query("constant")
+    def score_constant(message: Message, context: Context) -> Message:
+        trainer = trainer_for(context)
+        prediction = message.content.array_records["constant"]["prediction"].numpy().item()
+        errors = trainer.constant_errors(prediction, *_asked(message))
+        return _reply_about(message, trainer, scores=encode(errors=errors))
 
     @app.query("path")
     def name_path(message: Message, context: Context) -> Message:

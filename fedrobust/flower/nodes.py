@@ -11,7 +11,8 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from fedrobust.data.federation import Indices
+from fedrobust.data.federation import SPLITS, Indices
+from fedrobust.data.scaling import ScalingKind
 from fedrobust.data.split import Side
 from fedrobust.errors import FedrobustError
 from fedrobust.flower.protocol import Reply, encode
@@ -64,12 +65,12 @@ class Nodes:
         # Flower's node ids are random, so they must not decide the order of a sum.
         self._ids.sort(key=lambda node: (facts[node]["rank"], facts[node]["fingerprint"]))
         first = facts[self._ids[0]]
-        for key in ("example-shape", "scaling", "groups"):
+        for key in ("example-shape", "scaling", "groups", "own-split"):
             if any(other[key] != first[key] for other in facts.values()):
                 raise FedrobustError(f"the nodes' data differ in {key}")
         self.dataset: str = first["dataset"]
         self.example_shape: tuple[int, ...] = tuple(first["example-shape"])
-        self.scaling_kind: str = first["scaling"]
+        self.scaling_kind = ScalingKind(*first["scaling"])
         self.groups: int = first["groups"]
         self.classes: int = max(other["classes"] for other in facts.values())
 
@@ -83,6 +84,13 @@ class Nodes:
         if (counts > 1).any():
             raise FedrobustError(f"user {self.users[counts.argmax()]} is on two different nodes")
         self.sizes: Indices = np.concatenate(sizes)[order]
+        self.given: Indices | None = None
+        if first["own-split"]:
+            given = [
+                replies[group[0]].array("hosted", "given", (len(part), len(SPLITS)), "i")
+                for group, part in zip(self._replicas, ids, strict=True)
+            ]
+            self.given = np.concatenate(given)[order]
         self._group = np.repeat(np.arange(len(ids)), [len(part) for part in ids])[order]
         self._position_on_node = np.concatenate([np.arange(len(part)) for part in ids])[order]
 
@@ -92,14 +100,15 @@ class Nodes:
         side: Side,
         weights: NDArray[np.float64] | None = None,
         round: int = 0,
+        shared_out: bool = True,
         **records: Any,
     ) -> Request:
-        """Write to the nodes about these users."""
+        """Write to the nodes about these users. Unless `shared_out`, one replica takes all."""
         request = Request([], [], self.users[side.users], round)
         records["portion"] = ConfigRecord(side.portion._asdict())
         for group, replicas in enumerate(self._replicas):
             in_group = np.flatnonzero(self._group[side.users] == group)
-            hands = deal_by_size(side.sizes[in_group], len(replicas))
+            hands = deal_by_size(side.sizes[in_group], len(replicas) if shared_out else 1)
             for hand, node in enumerate(replicas):
                 members = in_group[hands == hand]
                 if len(members):

@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 from numpy.typing import NDArray
 
 from fedrobust.aggregators.base import Vector
-from fedrobust.data.scaling import NONE, TABLE, Scaling, Totals, fit_scaling
+from fedrobust.data.scaling import NONE, Scaling, Totals, fit_scaling
 from fedrobust.data.split import TRAIN, Side, split_users
 from fedrobust.errors import FedrobustError, InputError
 from fedrobust.flower.nodes import Nodes, Request
@@ -77,7 +77,7 @@ class Participants:
 
     def __init__(self, nodes: Nodes, settings: Settings) -> None:
         self.nodes, self.settings = nodes, settings
-        self.sides = split_users(nodes.sizes, settings)
+        self.sides = split_users(nodes.sizes, settings, nodes.given)
         self.training = self.sides[TRAIN]
         known = _scalings.setdefault(nodes, {})
         if (key := tuple(getattr(settings, name) for name in SHARED_SETTINGS)) not in known:
@@ -176,9 +176,9 @@ class Participants:
     def _fit_scaling(self) -> Scaling:
         nodes, parts = self.nodes, []
         kind, shape = nodes.scaling_kind, nodes.example_shape
-        if kind == NONE:
+        if kind.inputs == NONE:
             return fit_scaling(kind, shape, [])
-        shapes = [(math.prod(shape) + (kind == TABLE),)] * 3 + [(2,)]
+        shapes = [(math.prod(shape) + 1,)] * 4 + [(2,)]
         for reply in nodes.exchange(nodes.request("query.totals", self.training)):
             arrays = zip(Totals._fields, shapes, strict=True)
             parts.append(Totals._make(reply.array("totals", *array) for array in arrays))
@@ -186,5 +186,4 @@ class Participants:
                 raise reply.fault("has NaN or infinite totals")
         if not any(part.counts.any() for part in parts):
             raise FedrobustError("no node has enough training examples to disclose their mean")
-        scaling = fit_scaling(kind, shape, parts)
-        return scaling._replace(target=Scaling.of(0, 0).target) if nodes.classes else scaling
+        return fit_scaling(kind, shape, parts)

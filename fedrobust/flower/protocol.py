@@ -4,6 +4,8 @@
 |----------------|----------------------------------------|-------------------------------------|
 | `query.users`  |                                        | hosted (ids, sizes), node           |
 | `query.totals` | users, portion                         | totals, to fit the scaling          |
+| `query.targets`| users, portion                         | targets (class counts, or a median) |
+| `query.constant`| users, portion, constant              | scores, of that prediction          |
 | `query.path`   | plan, scaling                          | node (the training path, and why)   |
 | `evaluate`     | users, portion, plan, scaling, model   | scores                              |
 | `query.counts` | the same                               | counts, by class and group          |

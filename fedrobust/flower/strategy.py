@@ -109,7 +109,11 @@ class RobustStrategy(Strategy):
         if self._rule.needs_updates:
             rows = slice(None) if survived.all() else survived
             update = self._rule.combine(change.parameters[rows], weights, self._cohort.select(rows))
-            drift = weights @ change.buffers[rows] / total
+            buffers = change.buffers[rows]
+            if self._settings.buffers == "mean" or not buffers.size:
+                drift = weights @ buffers / total
+            else:
+                drift = self._rule.combine_buffers(buffers, weights, self._cohort.select(rows))
         else:
             update, drift = change.parameters / total, change.buffers / total
         decay = self._settings.decay(self._settings.server_lr_schedule, round)

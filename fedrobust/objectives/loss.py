@@ -3,10 +3,13 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -19,9 +22,11 @@ class Loss:
 
     Targets are class numbers, or floats for regression. A model with a single output is given
     them as floats in the shape of that output, as `nn.BCEWithLogitsLoss` and `nn.MSELoss` expect.
+    Examples whose label is `ignored` by the function are neither right nor wrong.
     """
 
     function: LossFunction | None = None
+    ignored: tuple[int, ...] = ()
 
     @property
     def is_default(self) -> bool:
@@ -37,7 +42,7 @@ class Loss:
 
     def to(self, device: torch.device) -> "Loss":
         if isinstance(self.function, nn.Module):
-            return Loss(copy.deepcopy(self.function).to(device))
+            return replace(self, function=copy.deepcopy(self.function).to(device))
         return self
 
     def of_batch(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -60,6 +65,9 @@ class Loss:
         regression = targets.is_floating_point()
         miss = predictions(outputs, self.threshold, regression) - targets
         return miss.abs() if regression else (miss != 0).float()
+
+    def counts(self, targets: NDArray[Any]) -> NDArray[np.bool_]:
+        return ~np.isin(targets, self.ignored) if self.ignored else np.ones(len(targets), bool)
 
     def is_a_mean(self, outputs: Tensor, targets: Tensor) -> bool:
         """Whether a batch's loss is the mean of its examples', which class weights break."""

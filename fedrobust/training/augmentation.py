@@ -29,7 +29,7 @@ class Augmenter:
         features, labels = source.inputs(rows).cpu().numpy(), source.labels[rows].cpu().numpy()
         everyone = Federation(features, labels, np.zeros(1), np.array([0, len(rows)]), "")
         self.staged = Examples(everyone, source.device)
-        self.staged.pixels = source.pixels
+        self.staged.units, self.staged.are_pixels = source.units, source.are_pixels
         self.staged.groups = None if source.groups is None else source.groups[rows]
         grid = functional.affine_grid(torch.eye(2, 3)[None], [1, *source.shape], False)
         self._points = functional.pad(grid.view(-1, 2), (0, 1), value=1).to(source.device)

@@ -1,13 +1,14 @@
 """A federation's examples, resident on the device that trains on them."""
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
 from fedrobust.data.federation import Federation
-from fedrobust.data.scaling import PIXELS, Scaling, scaling_kind
+from fedrobust.data.scaling import ARRAY, NONE, PIXELS, Scaling
 from fedrobust.objectives.base import Batch
 from fedrobust.objectives.loss import Loss, with_batch_axis
 
@@ -19,21 +20,35 @@ def torch_device(on_gpu: bool) -> torch.device:
 
 
 class _Exposed(nn.Module):
-    def __init__(self, module: nn.Module, pixels: tuple[torch.Tensor, torch.Tensor] | None) -> None:
+    def __init__(self, module: nn.Module, units: "_Units | None") -> None:
         super().__init__()
-        self.module, self._pixels = module, pixels
+        self.module, self._units = module, units
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if self._pixels:
-            inputs = torch.addcmul(self._pixels[1], inputs, self._pixels[0], value=255)
+        if units := self._units:
+            inputs = torch.addcmul(units.offset, inputs, units.factor, value=units.scale)
         return with_batch_axis(self.module(inputs), len(inputs))
+
+
+class _Units(NamedTuple):
+    """A model's inputs are `offset + scale * factor` times what an objective measures."""
+
+    factor: torch.Tensor
+    offset: torch.Tensor
+    scale: int
 
 
 class Examples:
     """Keeps features as stored, and scales them batch by batch. Tokens are not scaled."""
 
-    def __init__(self, federation: Federation, device: torch.device, tokens: bool = False) -> None:
-        self.device, self.are_tokens = device, tokens
+    def __init__(
+        self,
+        federation: Federation,
+        device: torch.device,
+        tokens: bool = False,
+        scaling: str = NONE,
+    ) -> None:
+        self.device, self.are_tokens, self.are_pixels = device, tokens, scaling == PIXELS
         self.shape = federation.example_shape
         self.has_gaps = federation.schema is not None
         self.are_amounts = federation.task == "regression"
@@ -47,10 +62,9 @@ class Examples:
         self.factor = torch.ones(self.shape, device=device)
         self.offset = torch.zeros(self.shape, device=device)
         self.unit, self.origin = self._target = torch.tensor([1.0, 0.0], device=device)
-        # The scaling from bytes, if the inputs are pixels.
-        self.pixels = (
-            (self.factor, self.offset) if scaling_kind(federation, tokens) == PIXELS else None
-        )
+        self.units = None
+        if scaling in (PIXELS, ARRAY):
+            self.units = _Units(self.factor, self.offset, 255 if self.are_pixels else 1)
 
     def rescale(self, scaling: Scaling) -> None:
         # In place, because CUDA graphs hold these addresses.
@@ -69,15 +83,16 @@ class Examples:
         return (labels - self.origin) / self.unit if self.are_amounts else labels
 
     def batch(self, rows: torch.Tensor, loss: Loss) -> Batch:
-        """Return examples as objectives and attacks measure them: pixels run from 0 to 1."""
+        """Return examples as objectives measure them: arrays as given, and pixels from 0 to 1."""
         inputs, groups = self.inputs(rows), None if self.groups is None else self.groups[rows]
-        if self.pixels:
-            inputs = (inputs - self.pixels[1]) / (255 * self.pixels[0])
-        return Batch(inputs, self.targets(rows), bool(self.pixels), groups, loss)
+        if units := self.units:
+            inputs = (inputs - units.offset) / (units.scale * units.factor)
+            inputs = inputs.where(units.factor != 0, 0)
+        return Batch(inputs, self.targets(rows), self.are_pixels, groups, loss)
 
     def exposed(self, module: nn.Module) -> nn.Module:
         """Return the module as a function of the inputs of a `batch`."""
-        return _Exposed(module, self.pixels)
+        return _Exposed(module, self.units)
 
     def sample(self, count: int) -> torch.Tensor:
         """Return rows from all over the data."""

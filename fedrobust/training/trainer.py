@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fedrobust.data.federation import Federation, Indices
-from fedrobust.data.scaling import Scaling, Totals, take_totals
+from fedrobust.data.scaling import Scaling, ScalingKind, Totals, take_totals
 from fedrobust.data.split import Portion
 from fedrobust.errors import InputError
 from fedrobust.models.state import ModelState
@@ -40,6 +40,7 @@ class TrainerSetup:
     precision: str = "auto"
     loss: Loss = field(default_factory=Loss)
     tokens: bool = False
+    scaling: ScalingKind = field(default_factory=ScalingKind)
 
 
 class Plan(NamedTuple):
@@ -84,7 +85,7 @@ class Trainer:
         self.federation, self.setup = federation, setup
         self._keys = user_keys(federation.users)
         device = torch_device(setup.device == "cuda")
-        self._examples = Examples(federation, device, setup.tokens)
+        self._examples = Examples(federation, device, setup.tokens, setup.scaling.inputs)
         self._plans: dict[Plan, _Prepared] = {}
 
     def prepare(self, plan: Plan, scaling: Scaling) -> str:
@@ -157,6 +158,28 @@ class Trainer:
     def totals(self, users: Indices, portion: Portion) -> Totals:
         return take_totals(self.federation, (rows for rows, _ in self._pieces(users, portion)))
 
+    def count(self, users: Indices, portion: Portion) -> int:
+        return sum(len(rows) for rows, _ in self._pieces(users, portion))
+
+    def typical_targets(self, users: Indices, portion: Portion) -> tuple[NDArray[Any], Indices]:
+        """Return the classes with their counts, or the median amount with the count of all."""
+        labels = self.federation.labels
+        targets = np.concatenate([labels[rows] for rows, _ in self._pieces(users, portion)])
+        if self.federation.classes or not len(targets):
+            return np.unique(targets[self.setup.loss.counts(targets)], return_counts=True)
+        return np.array([np.median(targets)]), np.array([len(targets)])
+
+    def constant_errors(
+        self, prediction: float, users: Indices, portion: Portion
+    ) -> NDArray[np.float64]:
+        errors = []
+        for rows, sizes in self._pieces(users, portion):
+            targets = self.federation.labels[rows]
+            misses = np.abs(targets.astype(np.float64) - prediction)
+            misses = misses.clip(max=1) if self.federation.classes else misses
+            errors.append(user_means(misses, sizes, self.setup.loss.counts(targets)))
+        return np.concatenate(errors)
+
     def _pieces(self, users: Indices, portion: Portion) -> Iterator[tuple[Indices, Indices]]:
         """Yield rows and sizes a few users at a time, so that memory does not grow with them."""
         turns = self.federation.sizes[users].cumsum() // ROWS_PER_PIECE
@@ -223,7 +246,18 @@ class Trainer:
         values = outcomes.cpu().numpy().astype(np.float64)
         if not examples.are_amounts:
             values[1, np.isnan(values[0])] = 1
-        return np.add.reduceat(values, sizes.cumsum() - sizes, axis=1) / sizes
+        counted = loss.counts(self.federation.labels[positions])
+        return np.stack([user_means(values[0], sizes), user_means(values[1], sizes, counted)])
+
+
+def user_means(
+    values: NDArray[np.float64], sizes: Indices, counted: NDArray[np.bool_] | None = None
+) -> NDArray[np.float64]:
+    """Average each user's consecutive values, or only those that are counted."""
+    starts = sizes.cumsum() - sizes
+    if counted is None or counted.all():
+        return np.add.reduceat(values, starts) / sizes
+    return np.add.reduceat(values * counted, starts) / np.add.reduceat(counted, starts)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import fedrobust as fr
 from clients.app import FEWEST_EXAMPLES_SUMMED
+from fedrobust.data.scaling import PIXELS, ScalingKind
 from fedrobust.experiment import Experiment
 from fedrobust.flower.client import client_app
 from fedrobust.flower.grid import FIRST_NODE_ID, WorkerGrid, serve
@@ -26,7 +27,9 @@ class Partitions:
     """Nodes in this process that each hold some of the users, and may tamper with their replies."""
 
     def __init__(self, *shares, tamper=lambda kind, content: None, **options):
-        trainers = [Trainer(share, TrainerSetup(MODULE)) for share in shares]
+        trainers = [
+            Trainer(share, TrainerSetup(MODULE, scaling=ScalingKind(PIXELS))) for share in shares
+        ]
         handler = serve(client_app(lambda it: trainers[it.node_config["partition-id"]], **options))
 
         def answer(message):
@@ -38,7 +41,7 @@ class Partitions:
         self.grid = WorkerGrid(InProcessWorker(answer), len(shares))
 
     def run(self, rule=None):
-        settings = Settings(rounds=3, users_per_round=5, batch_size=4, lr=0.01)
+        settings = Settings(rounds=3, users_per_round=5, batch_size=4, lr=0.01, split="users")
         run = Run("", rule or fr.MinMax(), settings)
         return Experiment(Nodes(self.grid), MODULE, run, {}).advance()
 
@@ -114,7 +117,9 @@ def test_no_reply_holds_a_raw_example_even_from_a_node_with_only_one():
             arrays = (
                 it.numpy() for record in content.array_records.values() for it in record.values()
             )
-            seen.extend(np.array_equal(array.ravel(), image.ravel()) for array in arrays)
+            seen.extend(
+                np.array_equal(array.ravel()[: image.size], image.ravel()) for array in arrays
+            )
 
         Partitions(own, others, tamper=watch, **options).run()
         return any(seen)

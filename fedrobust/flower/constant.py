@@ -1,0 +1,50 @@
+"""What a constant prediction scores: the least that a model must beat."""
+
+from typing import Any
+
+import numpy as np
+
+from fedrobust.aggregators.base import Vector
+from fedrobust.data.split import TEST, TRAIN, VALIDATION, Side
+from fedrobust.flower.nodes import Nodes
+from fedrobust.flower.protocol import encode
+from fedrobust.results.statistics import error_statistics
+from fedrobust.settings import FEW_USERS
+
+
+def score_constant(nodes: Nodes, sides: dict[str, Side]) -> dict[str, Any]:
+    """Predict the training side's commonest class, or its median amount, for everyone."""
+    prediction = _best_constant(nodes, sides[TRAIN])
+    errors = _errors(nodes, sides[TEST], prediction)
+    scores: dict[str, Any] = {"prediction": prediction, **error_statistics(errors)}
+    if len(errors) < FEW_USERS:
+        users = nodes.users[sides[TEST].users].astype(str)
+        scores["errors"] = dict(zip(users.tolist(), errors.tolist(), strict=True))
+    if len(sides[VALIDATION].users):
+        scores[VALIDATION] = error_statistics(_errors(nodes, sides[VALIDATION], prediction))
+    return scores
+
+
+def _best_constant(nodes: Nodes, training: Side) -> float:
+    # Medians do not add up, so replicas must not share this out. Nodes that hold different users
+    # give the median of their medians.
+    replies = nodes.exchange(nodes.request("query.targets", training, shared_out=False))
+    values = [reply.array("targets", "values", None, "if") for reply in replies]
+    counts = [
+        reply.array("targets", "counts", theirs.shape, "i")
+        for reply, theirs in zip(replies, values, strict=True)
+    ]
+    targets, weights = np.concatenate(values), np.concatenate(counts)
+    if not weights.any():  # every node has withheld them
+        return 0
+    if nodes.classes:
+        return int(np.bincount(targets, weights).argmax())
+    return float(np.quantile(targets, 0.5, weights=weights, method="inverted_cdf"))
+
+
+def _errors(nodes: Nodes, side: Side, prediction: float) -> Vector:
+    request = nodes.request("query.constant", side, constant=encode(prediction=prediction))
+    errors = np.empty(len(side.users))
+    for members, reply in zip(request.members, nodes.exchange(request), strict=True):
+        errors[members] = reply.array("scores", "errors", members.shape)
+    return errors
