@@ -27,6 +27,13 @@ def private_cache_and_no_data_host(tmp_path, monkeypatch):
         monkeypatch.setenv(f"FEDROBUST_{name}_URL", "no-host:")
 
 
+@pytest.fixture
+def offline(monkeypatch):
+    """No mirror is set, and FEMNIST's own address leads nowhere. Not for subprocesses."""
+    monkeypatch.setattr("fedrobust.data.named.FEMNIST_URL", "no-host:")
+    monkeypatch.delenv("FEDROBUST_FEMNIST_URL")
+
+
 def local_copy(name):
     path = Path(__file__).parents[2] / "shared/data" / name
     if not path.exists():

@@ -62,7 +62,7 @@ def test_the_run_folder_agrees_with_itself_and_the_table(archive, capsys):
         ]
 
 
-def test_without_a_data_host_the_stand_in_is_named_everywhere(tmp_path, capsys):
+def test_without_a_data_host_the_stand_in_is_named_everywhere(offline, tmp_path, capsys):
     assert main(["run", *SMALL, "--strategy", "fedavg", "--out", str(tmp_path / "out")]) == 0
     printed = capsys.readouterr()
     assert "NOT real writers" in printed.err

@@ -1,10 +1,11 @@
-"""Image sets that are slow to convert, kept in a form that opens at once."""
+"""Data sets that are slow to convert, kept in a form that opens at once."""
 
 import hashlib
 import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,15 +15,21 @@ from fedrobust.files import WriteError, replacing
 from fedrobust.terminal import notices
 
 FEWEST_BYTES = 4 << 20
+# Raise this whenever the same files come to be read differently.
+READERS_VERSION = 2
 
 
-def converted(paths: Sequence[Path], name: str, convert: Callable[[], Federation]) -> Federation:
-    """Convert users' files, once for as long as they stay the same."""
+def converted(
+    paths: Sequence[Path], name: str, options: dict[str, Any], convert: Callable[[], Federation]
+) -> Federation:
+    """Convert users' files, once for as long as they and the reader's options stay the same."""
     facts = [(path.resolve(), path.stat()) for path in paths]
     if sum(stat.st_size for _, stat in facts) < FEWEST_BYTES:
         return convert()
     key = hashlib.sha256(repr([path for path, _ in facts]).encode()).hexdigest()[:24]
-    stamp = repr([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for _, stat in facts])
+    versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for _, stat in facts]
+    names = [path.absolute().parts[-2:] for path in paths]  # a link's own name gives its split
+    stamp = repr((READERS_VERSION, sorted(options.items()), names, versions))
     return cached(key, stamp, name, convert)
 
 
@@ -36,7 +43,8 @@ def cached(key: str, stamp: str, name: str, convert: Callable[[], Federation]) -
     ):
         if saved["stamp"] == stamp:
             features = np.asarray(np.load(folder / f"{key}-{saved['fingerprint']}.npy", "c"))
-            data = Federation(features, saved["labels"], saved["users"], saved["offsets"], name)
+            labels, users, offsets = saved["labels"], saved["users"], saved["offsets"]
+            data = Federation(features, labels, users, offsets, name, splits=saved.get("splits"))
             vars(data)["fingerprint"] = str(saved["fingerprint"])
             return data
     data = convert()
@@ -48,6 +56,8 @@ def cached(key: str, stamp: str, name: str, convert: Callable[[], Federation]) -
             np.save(scratch, data.features)
         with replacing(index) as scratch:
             arrays = {"labels": data.labels, "users": data.users, "offsets": data.offsets}
+            if data.splits is not None:
+                arrays["splits"] = data.splits
             np.savez(scratch, stamp=stamp, fingerprint=data.fingerprint, **arrays)  # type: ignore[arg-type]
     except (OSError, WriteError) as error:
         notices.print(f"Not cached: {error}", style="yellow")

@@ -23,7 +23,8 @@ def stack_datasets(
         if not pairs:
             raise InputError(f"user {user} has no examples")
         for example, _ in pairs:
-            if example.shape != (shape := shape or example.shape):
+            shape = shape or example.shape
+            if example.shape != shape:
                 raise InputError(
                     f"user {user} has an example of shape {example.shape}, and earlier ones have "
                     f"{shape}; pad or resize them to one shape"

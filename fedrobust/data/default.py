@@ -5,6 +5,7 @@ from typing import Any
 from rich.panel import Panel
 from rich.text import Text
 
+from fedrobust.data import named
 from fedrobust.data.download import UnreachableError
 from fedrobust.data.federation import Federation
 from fedrobust.data.sources import load
@@ -12,8 +13,11 @@ from fedrobust.terminal import notices
 
 
 def femnist_or_stand_in(reading: dict[str, Any]) -> Federation:
-    try:
+    """Use glyphs if FEMNIST is out of reach, unless a mirror shows that it is wanted."""
+    if named.mirror("femnist"):
         return load("femnist", **reading)
+    try:
+        named.load_femnist(patient=False)  # fills the cache
     except UnreachableError as error:
         message = (
             f"FEMNIST is not available: {error}.\n"
@@ -24,3 +28,4 @@ def femnist_or_stand_in(reading: dict[str, Any]) -> Federation:
             Panel(Text(message), title="Generated data", style="bold yellow"), soft_wrap=False
         )
         return load("glyphs", **reading)
+    return load("femnist", **reading)

@@ -9,14 +9,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedrobust.data.labels import MAX_CLASSES as MAX_CLASSES
+from fedrobust.data.labels import TASKS as TASKS
+from fedrobust.data.labels import checked_labels
 from fedrobust.data.schema import Schema
-from fedrobust.errors import InputError, require_choice
+from fedrobust.errors import InputError
 from fedrobust.memory import usable_memory
 
 Indices = NDArray[np.int64]
-TASKS = ("classification", "regression")
 TRAIN, VALIDATION, TEST = SPLITS = ("train", "validation", "test")
-MAX_CLASSES = 100_000
 MAX_GROUPS = 100
 MAX_USERS = 5_000_000
 MAX_ROWS = 200_000_000
@@ -60,6 +61,7 @@ class Federation:
         *,
         task: str | None = None,
         sensitive: ArrayLike | None = None,
+        split: ArrayLike | None = None,
     ) -> Self:
         """Group examples by user.
 
@@ -69,9 +71,10 @@ class Federation:
             y: Class numbers from 0, or numbers to predict.
             users: The owner of each row, as integers or text, in any order.
             name: What tables and figures call the data.
-            task: `"classification"` or `"regression"`. By default, integers are classes and
-                fractions are targets.
+            task: `"classification"` or `"regression"`. By default, fractions are targets, and
+                whole numbers are refused unless they plainly number classes or are amounts.
             sensitive: Each row's group, for fairness. The model does not see it.
+            split: Each row's side, if the data has its own: `"train"`, `"validation"` or `"test"`.
         """
         features, labels, owners = np.asarray(x), np.asarray(y), np.asarray(users)
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
@@ -84,11 +87,13 @@ class Federation:
             )
         require_size(len(features))
         owners = _checked_ids(owners)
-        labels = _checked_labels(labels, owners, task)
+        labels = checked_labels(labels, owners, task)
         ids, offsets, order = group_by_user(owners)
         features = np.ascontiguousarray(_checked_features(features, owners)[order])
         groups = None if sensitive is None else numbered_groups(sensitive, len(labels))[order]
-        return cls(features, np.ascontiguousarray(labels[order]), ids, offsets, name, None, groups)
+        splits = None if split is None else numbered_splits(split, len(labels))[order]
+        labels = np.ascontiguousarray(labels[order])
+        return cls(features, labels, ids, offsets, name, groups=groups, splits=splits)
 
     @classmethod
     def from_datasets(
@@ -187,7 +192,8 @@ def group_by_user(owners: NDArray[Any]) -> tuple[NDArray[Any], Indices, Indices 
     """Return the sorted ids, their offsets, and the order of rows that goes with them."""
     order: Indices | slice = slice(None)
     if (owners[1:] < owners[:-1]).any():
-        owners = owners[order := np.argsort(owners, kind="stable")]
+        order = np.argsort(owners, kind="stable")
+        owners = owners[order]
     offsets = np.r_[0, np.flatnonzero(owners[1:] != owners[:-1]) + 1, len(owners)]
     if len(offsets) - 1 > MAX_USERS:
         raise InputError(f"{len(offsets) - 1:,} users are over the limit of {MAX_USERS:,}")
@@ -208,6 +214,19 @@ def numbered_groups(sensitive: ArrayLike, rows: int) -> Indices:
             f"the sensitive attribute has {len(names):,} values; it needs from 2 to {MAX_GROUPS}"
         )
     return groups
+
+
+def numbered_splits(split: ArrayLike, rows: int) -> NDArray[np.int8]:
+    names = np.asarray(split).astype(str, copy=False)
+    if names.shape != (rows,):
+        raise InputError(f"split needs one entry for each of the {rows} rows")
+    splits = np.full(rows, -1, np.int8)
+    for position, name in enumerate(SPLITS):
+        splits[names == name] = position
+    if splits.min() < 0:
+        row = splits.argmin()
+        raise InputError(f"row {row} has split '{names[row]}'; choose from {', '.join(SPLITS)}")
+    return splits
 
 
 def _checked_ids(owners: NDArray[Any]) -> NDArray[Any]:
@@ -234,34 +253,3 @@ def _checked_features(features: NDArray[Any], owners: NDArray[Any]) -> NDArray[A
             row = first + finite.argmin() // features[0].size
             raise InputError(f"row {row} (user {owners[row]}) has a NaN or infinite feature")
     return features
-
-
-def _checked_labels(labels: NDArray[Any], owners: NDArray[Any], task: str | None) -> NDArray[Any]:
-    if labels.dtype.kind not in "biuf":
-        raise InputError(f"labels must be class numbers or targets; got {labels.dtype}")
-    valid, wanted = np.abs(labels) <= np.finfo(np.float32).max, "finite"
-    if valid.all():
-        task = task or _task_of(labels)
-        require_choice("task", task, TASKS)
-    if valid.all() and task == "classification":
-        valid = (labels >= 0) & (labels < np.int64(MAX_CLASSES)) & (labels == np.floor(labels))
-        wanted = f"class numbers from 0 to {MAX_CLASSES - 1:,}, unless task is regression"
-    if not valid.all():
-        row = valid.argmin()
-        raise InputError(
-            f"row {row} (user {owners[row]}) has label {labels[row]}; labels must be {wanted}"
-        )
-    return labels.astype(np.int64 if task == "classification" else np.float32, copy=False)
-
-
-def _task_of(labels: NDArray[Any]) -> str:
-    if labels.dtype.kind != "f":
-        return "classification"
-    if (labels != np.floor(labels)).any():
-        return "regression"
-    if labels.min() == 0 and len(np.unique(labels)) == labels.max() + 1:
-        return "classification"
-    raise InputError(
-        "y holds floats that are whole numbers, which could be classes or amounts; "
-        "pass task='classification' or task='regression'"
-    )

@@ -3,7 +3,6 @@
 import gzip
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,13 @@ from numpy.typing import NDArray
 from fedrobust.data.cache import cached
 from fedrobust.data.download import download
 from fedrobust.data.federation import Federation
+from fedrobust.data.file_splits import splits_of_files
+from fedrobust.data.labels import CLASSIFICATION
 from fedrobust.data.readers import read_parquet
 from fedrobust.errors import InputError, reading
 from fedrobust.randomness import user_keys
 
-FEMNIST_URL = "https://huggingface.co/datasets/flwrlabs/femnist/resolve/main/data/train-00000-of-00001.parquet"
+FEMNIST_URL = "https://huggingface.co/datasets/flwrlabs/femnist/resolve/df739a2b09df2b5cc1ec93107659b9a9a8566487/data/train-00000-of-00001.parquet"
 FEMNIST_SHA256 = "cdb389c8d41d5facab79a4a8d452724c30d9c629a1c1e0b1e9ae9de2c633522b"
 WRITERS = 1730
 FEWEST_IMAGES = 100
@@ -69,17 +70,18 @@ PUBLISHED = {
 
 def fetch(name: str) -> list[Path]:
     address, files, checksums = PUBLISHED[name]
-    folder = _mirror(name, address).rstrip("/")
+    folder = (mirror(name) or address).rstrip("/")
     pairs = zip(files, checksums, strict=True)
     return [download(f"{folder}/{file}", checksum, f"{name}-{file}") for file, checksum in pairs]
 
 
-def load_femnist() -> Federation:
+def load_femnist(*, patient: bool = True) -> Federation:
     """Return the same 1,730 writers every time: from the cache, or else from the download."""
 
     def convert() -> Federation:
-        path = download(_mirror("femnist", FEMNIST_URL), FEMNIST_SHA256, "femnist.parquet")
-        return replace(read_parquet(path, keep=_rows_of_drawn_writers), name="femnist")
+        url = mirror("femnist") or FEMNIST_URL
+        path = download(url, FEMNIST_SHA256, "femnist.parquet", patient=patient)
+        return read_parquet([path], "femnist", keep=_rows_of_drawn_writers)
 
     return cached("femnist", f"{FEMNIST_SHA256} {WRITERS}", "femnist", convert)
 
@@ -121,9 +123,20 @@ def _files(source: str, names: Sequence[str]) -> list[Path]:
 
 def read_idx(paths: Sequence[Path], name: str) -> Federation:
     """Read pairs of image and label files, gzipped or not, as one user."""
-    images, labels = (np.concatenate([*map(_idx_array, paths[first::2])]) for first in (0, 1))
+    images, labels = ([_idx_array(path) for path in paths[first::2]] for first in (0, 1))
+    splits = splits_of_files(paths[::2])
     with reading(paths[0].parent):
-        return Federation.from_arrays(images[:, None], labels, np.zeros(len(labels), int), name)
+        sizes = [len(part) for part in images]
+        if sizes != [len(part) for part in labels]:
+            raise InputError("each IDX file of images needs a file with as many labels beside it")
+        return Federation.from_arrays(
+            np.concatenate(images)[:, None],
+            np.concatenate(labels),
+            np.zeros(sum(sizes), int),
+            name,
+            task=CLASSIFICATION,
+            split=np.repeat(splits, sizes) if splits else None,
+        )
 
 
 def _idx_array(path: Path) -> NDArray[Any]:
@@ -138,8 +151,8 @@ def _idx_array(path: Path) -> NDArray[Any]:
         return values.reshape(shape)
 
 
-def _mirror(name: str, default: str) -> str:
-    return os.environ.get(f"FEDROBUST_{name.upper().replace('-', '_')}_URL") or default
+def mirror(name: str) -> str | None:
+    return os.environ.get(f"FEDROBUST_{name.upper().replace('-', '_')}_URL")
 
 
 def _rows_of_drawn_writers(writers: NDArray[np.str_]) -> NDArray[np.bool_]:

@@ -1,143 +1,179 @@
-"""Handwriting by writer, as npz, Hugging Face parquet, LEAF JSON or TensorFlow Federated HDF5."""
+"""Images by user, as npz or Hugging Face parquet."""
 
-import io
-import json
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from importlib.util import find_spec
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from rich.progress import MofNCompleteColumn
 
-from fedrobust.data.federation import Federation, group_by_user, require_size
+from fedrobust.data.federation import TEST, TRAIN, Federation, Indices, group_by_user, require_size
+from fedrobust.data.file_splits import splits_of_files
+from fedrobust.data.labels import CLASSIFICATION, task_of_images
 from fedrobust.errors import InputError, reading
 from fedrobust.terminal import progress_bar
 
 RowFilter = Callable[[NDArray[np.str_]], NDArray[np.bool_]]
-# A writer's id, images and labels.
-_Writer = tuple[str, NDArray[np.uint8], NDArray[Any]]
-SIDE = 28
 ROWS_PER_BATCH = 8192
+IMAGE_COLUMNS = ("image", "img")
+LABEL_COLUMNS = ("character", "label", "fine_label", "labels")
+USER_COLUMNS = ("writer_id", "user_id", "client_id", "writer", "user", "client")
 
 
-def read_npz(path: Path) -> Federation:
-    """Read `images`, `labels` and `writer`, an index into `writer_names` where that is present."""
+def read_npz(path: Path, task: str | None = None) -> Federation:
+    """Read `images`, `labels` and `writer`, and `writer_names` and `is_test` where present."""
     if not zipfile.is_zipfile(path):
         raise InputError("it is empty, cut short or not an npz archive")
     with np.load(path, allow_pickle=False) as archive:
-        _require(("images", "labels", "writer"), archive.files, "array")
         require_size(0, sum(member.file_size for member in archive.zip.infolist()))
-        writers = archive["writer"]
+        if archive.files == ["data"]:
+            _array(archive, "data")  # PFLlib's layout, whose real obstacle is the pickle
+        require_names(("images", "labels", "writer"), archive.files, "array")
+        writers = _array(archive, "writer")
         if "writer_names" in archive:
-            names = archive["writer_names"]
+            names = _array(archive, "writer_names")
             if not np.isin(writers, np.arange(len(names))).all():
                 raise InputError("'writer' must hold positions in 'writer_names'")
             writers = names[writers.astype(np.int64)]
-        images = archive["images"]
-        images = images[:, None] if images.ndim == 3 else images
-        return Federation.from_arrays(images, archive["labels"], writers, path.stem)
+        images, labels = _array(archive, "images"), _array(archive, "labels")
+        split = _split(_array(archive, "is_test"), len(labels)) if "is_test" in archive else None
+    images = images[:, None] if images.ndim == 3 else images
+    task = task or (task_of_images(labels) if images.ndim == 4 else None)
+    return Federation.from_arrays(images, labels, writers, path.stem, task=task, split=split)
+
+
+def _array(archive: Any, name: str) -> NDArray[Any]:
+    try:
+        return np.asarray(archive[name])
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        raise InputError(
+            f"its array {name!r} is pickled, as in PFLlib's files, and unpickling can run any code "
+            "(allow_pickle=False). Save plain arrays images, labels and writer in one npz file, "
+            "or pass them to Federation.from_arrays"
+        ) from None
+
+
+def _split(is_test: NDArray[Any], rows: int) -> NDArray[np.str_] | None:
+    if is_test.shape != (rows,) or not np.isin(is_test, (0, 1)).all():
+        raise InputError(f"'is_test' must hold true or false for each of the {rows} images")
+    return np.where(is_test, TEST, TRAIN) if is_test.any() and not is_test.all() else None
 
 
 def holds_images(path: Path) -> bool:
+    return _image_column(path) is not None
+
+
+def _image_column(path: Path) -> str | None:
+    from pyarrow import parquet, types
+
+    for field in parquet.read_schema(path):
+        encoded = types.is_binary(field.type) or types.is_large_binary(field.type)
+        if field.name in IMAGE_COLUMNS and (encoded or types.is_struct(field.type)):
+            return str(field.name)
+    return None
+
+
+def read_parquet(
+    paths: Sequence[Path],
+    name: str,
+    *,
+    user_column: str | int | None = None,
+    target: str | int | None = None,
+    task: str | None = None,
+    needs_users: bool = True,
+    keep: RowFilter | None = None,
+) -> Federation:
+    """Read images, decoding only the rows that `keep` selects by their user.
+
+    Files that name no users give one user, unless `needs_users`.
+    """
     from pyarrow import parquet
 
-    return "image" in parquet.read_schema(path).names
-
-
-def read_parquet(path: Path, keep: RowFilter | None = None) -> Federation:
-    """Read `image`, `character` and `writer_id`, decoding only the rows that `keep` selects."""
-    from pyarrow import parquet
-
-    with parquet.ParquetFile(path) as file, progress_bar(MofNCompleteColumn()) as bar:
-        _require(("image", "character", "writer_id"), file.schema_arrow.names, "column")
-        table = file.read(columns=["character", "writer_id"])
-        for column in table.column_names:
-            if table[column].null_count or not len(table):
-                raise InputError(f"column {column!r} has empty cells, or none")
-        writers = table["writer_id"].to_numpy().astype(str)
-        rows = np.flatnonzero(keep(writers)) if keep else np.arange(len(table))
-        # Each image goes straight to its place, so that the set is never held twice.
-        rows = rows[group_by_user(writers[rows])[2]]
-        places = np.full(len(table), -1)
-        places[rows] = np.arange(len(rows))
-        images, done = np.empty(0, np.uint8), 0
-        task = bar.add_task("Decoding images", total=len(table))
-        for batch in file.iter_batches(ROWS_PER_BATCH, columns=["image"]):
-            its_places = places[done : (done := done + len(batch))]
-            if (its_places >= 0).any():
-                decoded = _decode(batch.filter(its_places >= 0)["image"])
-                if not images.size:
-                    require_size(len(rows), len(rows) * decoded[0].size)
-                    images = np.empty((len(rows), 1, *decoded.shape[1:]), np.uint8)
-                images[its_places[its_places >= 0], 0] = decoded
-            bar.update(task, completed=done)
-    labels = table["character"].to_numpy()[rows]
-    return Federation.from_arrays(images, labels, writers[rows], path.stem)
-
-
-def _decode(cells: Any) -> NDArray[np.uint8]:
-    from PIL import Image
-
-    pixels, sizes = [], set()
-    for cell in cells.to_pylist():
-        if not (isinstance(cell, dict) and cell.get("bytes")):
-            raise InputError("column 'image' has a cell without `bytes`")
-        image = Image.open(io.BytesIO(cell["bytes"]), formats=("PNG", "JPEG", "BMP", "WEBP"))
-        pixels.append((image if image.mode == "L" else image.convert("L")).tobytes())
-        sizes.add(image.size)
-    if len(sizes) > 1:
-        raise InputError(f"its images differ in size: {min(sizes)} and {max(sizes)}")
-    return np.frombuffer(b"".join(pixels), np.uint8).reshape(len(pixels), *sizes.pop()[::-1])
-
-
-def read_shards(paths: Sequence[Path], name: str) -> Federation:
-    """Read JSON or HDF5 files. A writer who is in several gets the images of all."""
-    writers: list[_Writer] = []
-    for path in paths:
-        with reading(path):
-            writers += _leaf_writers(path) if path.suffix.lower() == ".json" else _tff_writers(path)
+    splits = splits_of_files(paths)
     with reading(paths[0]):
-        if not any(len(labels) for _, _, labels in writers):
+        columns = parquet.read_schema(paths[0]).names
+        label = _chosen(columns, target, LABEL_COLUMNS)
+        user = _chosen(columns, user_column, USER_COLUMNS)
+        if label is None:
+            raise InputError(f"name its labels with --target; it has {', '.join(columns)}")
+        if user is None and needs_users:
+            raise InputError(
+                "name its users with --user-column, or make users with --partition; "
+                f"it has {', '.join(columns)}"
+            )
+    labels_by_file = [_cells(path, label) for path in paths]
+    labels = np.concatenate(labels_by_file)
+    owners = np.zeros(len(labels), np.int64).astype(str)
+    if user:
+        owners = np.concatenate([_cells(path, user).astype(str) for path in paths])
+    with reading(paths[0]):
+        if not len(labels):
             raise InputError("it has no examples")
-        ids, images, labels = zip(*sorted(writers, key=lambda writer: writer[0]), strict=True)
-        owners = np.repeat(ids, [len(part) for part in labels])
-        filled = [part for part in labels if len(part)]
-        return Federation.from_arrays(np.concatenate(images), np.concatenate(filled), owners, name)
+        if labels.dtype.kind not in "biuf":
+            raise InputError(f"column {label!r} must hold numbers; number the classes from 0")
+    if label in LABEL_COLUMNS and labels.dtype.kind != "f":
+        task = task or CLASSIFICATION
+    rows = np.flatnonzero(keep(owners)) if keep else np.arange(len(labels))
+    # Each image goes straight to its place, so that the set is never held twice.
+    rows = rows[group_by_user(owners[rows])[2]]
+    images = _images(paths, rows, len(labels))
+    split = np.repeat(splits, list(map(len, labels_by_file)))[rows] if splits else None
+    with reading(paths[0]):
+        return Federation.from_arrays(
+            images, labels[rows], owners[rows], name, task=task, split=split
+        )
 
 
-def _leaf_writers(path: Path) -> Iterator[_Writer]:
-    require_size(0, 4 * path.stat().st_size)
-    shard = json.loads(path.read_bytes())
-    _require(("user_data",), shard if isinstance(shard, dict) else (), "key")
-    for user, theirs in shard["user_data"].items():
-        _require(("x", "y"), theirs, f"key, for user {user},")
-        yield _writer(user, theirs["x"], theirs["y"])
+def _chosen(columns: list[str], given: str | int | None, usual: tuple[str, ...]) -> str | None:
+    if given is None:
+        return next((name for name in usual if name in columns), None)
+    by_position = {str(position): name for position, name in enumerate(columns, 1)}
+    name = str(given) if given in columns else by_position.get(str(given), str(given))
+    require_names((name,), columns, "column")
+    return name
 
 
-def _tff_writers(path: Path) -> Iterable[_Writer]:
-    if not find_spec("h5py"):
-        raise InputError("HDF5 needs h5py; install this package's hdf5 extra")
-    import h5py
+def _cells(path: Path, column: str) -> NDArray[Any]:
+    from pyarrow import parquet
 
-    with h5py.File(path) as file:
-        _require(("examples",), list(file), "group")
-        for user, theirs in file["examples"].items():
-            _require(("pixels", "label"), list(theirs), f"data set, for user {user},")
-            yield _writer(user, theirs["pixels"][()], theirs["label"][()])
-
-
-def _writer(user: str, x: ArrayLike, y: ArrayLike) -> _Writer:
-    """These formats hold bytes divided by 255."""
-    pixels, labels = np.asarray(x, np.float32), np.asarray(y)
-    if pixels.size != len(labels) * SIDE**2 or not ((pixels >= 0) & (pixels <= 1)).all():
-        raise InputError(f"user {user} must have {SIDE**2} numbers from 0 to 1 for each label")
-    return user, (pixels * 255).round().astype(np.uint8).reshape(-1, 1, SIDE, SIDE), labels
+    with reading(path), parquet.ParquetFile(path) as file:
+        require_names((column,), file.schema_arrow.names, "column")
+        cells = file.read(columns=[column])[column]
+        if cells.null_count:
+            raise InputError(f"column {column!r} has empty cells")
+        return np.asarray(cells.to_numpy())
 
 
-def _require(wanted: tuple[str, ...], present: Collection[str], kind: str) -> None:
+def _images(paths: Sequence[Path], rows: Indices, total: int) -> NDArray[np.uint8]:
+    """Decode these rows, which are counted through all the files."""
+    from pyarrow import parquet
+
+    from fedrobust.data.pictures import Pictures
+
+    places = np.full(total, -1)
+    places[rows] = np.arange(len(rows))
+    pictures, done = Pictures(len(rows)), 0
+    with progress_bar(MofNCompleteColumn()) as bar:
+        progress = bar.add_task("Decoding images", total=total)
+        for path in paths:
+            with reading(path), parquet.ParquetFile(path) as file:
+                if (column := _image_column(path)) is None:
+                    raise InputError(f"it has no images in a column {' or '.join(IMAGE_COLUMNS)}")
+                for batch in file.iter_batches(ROWS_PER_BATCH, columns=[column]):
+                    its_places = places[done : done + len(batch)]
+                    wanted = its_places >= 0
+                    if wanted.any():
+                        pictures.put(its_places[wanted], batch.filter(wanted)[column].to_pylist())
+                    done += len(batch)
+                    bar.update(progress, completed=done)
+    return pictures.pixels
+
+
+def require_names(wanted: tuple[str, ...], present: Collection[str], kind: str) -> None:
     for name in wanted:
         if name not in present:
             raise InputError(f"it has no {kind} {name!r}, only {', '.join(present) or 'nothing'}")

@@ -49,7 +49,7 @@ def test_a_conversion_is_cached_privately_until_the_file_changes(tmp_path, monke
     (path := tmp_path / "data.parquet").write_bytes(PARQUET)
     first = fr.load(path)
     with monkeypatch.context() as patch:
-        patch.delattr("fedrobust.data.sources.read_parquet")
+        patch.setattr("fedrobust.data.shards.read_parquet", None)
         again = fr.load(path)
     assert np.array_equal(again.features, first.features)
     assert again.select(np.arange(12)).fingerprint == again.fingerprint == first.fingerprint
@@ -122,7 +122,7 @@ def test_a_failed_download_leaves_nothing_in_the_cache(load_from, host, message)
 
 
 def test_a_silent_host_is_given_up_on(load_from, monkeypatch):
-    monkeypatch.setattr(download, "SECONDS_TO_ANSWER", 0.2)
+    monkeypatch.setattr(download, "SECONDS_TO_START", 0.2)
     started = time.monotonic()
     with data_host(PARQUET, stall=True) as (url, _), pytest.raises(download.UnreachableError):
         load_from(url)
