@@ -140,9 +140,18 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
         "--task", choices=("classification", "regression"), help="(default: by the target's values)"
     )
     add("--ignore", nargs="+", action="extend", metavar="COLUMN", help="columns to leave out")
+    add(
+        "--keep",
+        nargs="+",
+        action="extend",
+        metavar="COLUMN",
+        help="inputs that would be left out as identifiers or row numbers",
+    )
     add("--categorical", nargs="+", action="extend", metavar="COLUMN", help="codes, not amounts")
     add("--sensitive", metavar="COLUMN", help="groups to be fair to; it is not an input")
     add("--decimal", choices=(".", ","), metavar="MARK", help="for numbers such as 1,234")
+    add("--encoding", metavar="NAME", help="of a text file, such as cp1252 (default: detected)")
+    add("--sheet", metavar="NAME", help="of a workbook (default: the one with these columns)")
     add(
         "--partition",
         metavar="SPEC",

@@ -10,10 +10,9 @@ from matplotlib.ticker import LogFormatter
 from numpy.typing import NDArray
 from scipy import sparse
 
-from fedrobust.data.federation import Federation, Indices
+from fedrobust.data.federation import SPLITS, Federation, Indices
 from fedrobust.data.partition import as_classes
 from fedrobust.data.sources import load
-from fedrobust.data.tables.names import listed
 from fedrobust.errors import InputError
 from fedrobust.files import replacing
 
@@ -36,11 +35,12 @@ def show(data: str, out: Path | None, **reading: Any) -> None:
         f"{by_chance.mean():.3f} if examples were dealt at random\n"
         "  (the total variation between a user's labels and everyone's, from 0 to 1)"
     )
+    if federation.splits is not None:
+        counts = zip(np.bincount(federation.splits, minlength=len(SPLITS)), SPLITS, strict=True)
+        print("its own split:", ", ".join(f"{count:,} {name}" for count, name in counts if count))
     print(f"one example's shape: {federation.example_shape}")
     if federation.schema:
-        columns = federation.schema.columns
-        for kind in dict.fromkeys(column.kind for column in columns):
-            print(f"{kind} columns: {listed([it.name for it in columns if it.kind == kind])}")
+        print("columns:", *federation.schema.described(), sep="\n  ")
     path = out or Path(f"{federation.name}-users.png")
     with replacing(path) as scratch:
         _draw(federation, classes, skews, scratch)

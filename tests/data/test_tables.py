@@ -91,6 +91,20 @@ SAVINGS = {
     "index column": text([[n, *row] for n, row in enumerate(ROWS)], ["", *HEADER]),
     "row of units": text([["", "years", "mmHg", "", "date", ""], *ROWS]),
     "two files joined": text(ROWS[:100]) + text(ROWS[100:]),
+    "Windows code page": text().encode("cp1252"),
+    "UTF-16": text(delimiter="\t").encode("utf-16"),
+    "UTF-16 without a mark": text().encode("utf-16-le"),
+    "R's row names": text([[n + 1, *row] for n, row in enumerate(ROWS)]),
+    "R's write.table": text(
+        [[str(n + 1), *row] for n, row in enumerate(ROWS)], delimiter=" ", quoting=csv.QUOTE_ALL
+    ),
+    "separator after each row": text([[*row, ""] for row in ROWS]),
+    "space after each separator": text(delimiter="\t")
+    .replace("Care, long", '"Care, long"')
+    .replace("\t", ", "),
+    "no-break space in an id": text().replace("St Mary", "St\xa0Mary", 3),
+    "footer": text() + "\nSource: the registry, 2024\n(240 rows)\n",
+    "spreadsheet errors": text().replace(",,", ",#DIV/0!,"),
     "markers of missing": text().replace(",,", ", ?,", 5).replace(",,", ",N/A,"),
 }
 
@@ -119,8 +133,19 @@ def test_parquet_equals_csv(load):
         ("", {}, "it is empty"),
         (text([]), {}, "no rows"),
         (text()[:-20], {}, "cut short"),
-        (text().encode("cp1252"), {}, "not UTF-8"),
-        (text().encode("utf-16"), {}, "not UTF-8"),
+        (text().encode("cp1252"), {"encoding": "utf-8"}, "--encoding utf-8 does not fit"),
+        (text(), {"encoding": "klingon"}, "unknown encoding"),
+        (text(), {"sheet": "one"}, "not a workbook"),
+        (text().replace("\nb,", "\nstray\nb,", 1), {}, "a row has 1 cells.*stray"),
+        (
+            text(
+                [[n, *it[:2], 5, it[5]] for n, it in enumerate(ROWS)],
+                ["id", "hospital", "kg", "outcome"],
+            ),
+            {},
+            "separator not in quotes",
+        ),
+        (text() + "St M", {}, "cut short"),
         (text()[:-2], {}, "is it .* cut short"),
         (text(delimiter="\t").replace("\till\n", '\t"ill\n', 1), {}, "quote that is not closed"),
         (
@@ -128,7 +153,7 @@ def test_parquet_equals_csv(load):
             {},
             "'none\\?'",
         ),
-        (text().replace("2024-", "05-Jan-2024 "), {}, "write them as 2024-12-31"),
+        (text([[*it[:4], f"{it[4]:%d-%b}", it[5]] for it in ROWS]), {}, "write them as 2024-12-31"),
         (text(), {"target": "death"}, "no column 'death'; its columns are: Hospital, Age"),
         (text(header=None), {}, "no header with a column 'hospital'"),
         (text(), {"target": "Hospital"}, "both the user and the target"),
@@ -139,9 +164,13 @@ def test_parquet_equals_csv(load):
         (text(edited(6, 2, "inf")), {}, "column 'Blood pressure' .*row 7"),
         (text(edited(6, 2, "1e99")), {}, "infinite number in row 7"),
         (text(edited(6, 4, "soon")), {}, "'soon' in column 'Admitted' is not a date"),
-        (text().replace("2024-", "1/2/2024 "), {}, "order of day and month"),
+        (
+            text([[*it[:4], f"{it[4].month}/2/2024", it[5]] for it in ROWS]),
+            {},
+            "order of day and month",
+        ),
         (text(number="{:,.0f}".format), {}, "may have decimals or thousands"),
-        (text([*ROWS, ["Total", 1, 2.0, "", "", "ill"]]), {}, "'Total' row"),
+        (text().replace("St Mary", "Total"), {}, "30 rows have the user 'Total'"),
         (text([[*row[:5], n % 15] for n, row in enumerate(ROWS)]), {}, "say which with --task"),
     ],
     ids=lambda value: value[:25] if isinstance(value, str) and "\n" not in value else "",
@@ -227,7 +256,10 @@ def test_from_a_csv_and_a_module_to_predictions_on_new_rows(tmp_path, monkeypatc
     Path("p.csv").write_text(text(rows, [*HEADER[:5], target]))
     Path("mine.py").write_text(FACTORY)
     flags = f"--data p.csv --user-column hospital --target {target} --model mine.py:build --out o"
-    assert main(["run", *flags.split(), "--strategy", "fedavg", "superquantile"]) == 0
+    assert (
+        main(["run", *flags.split(), "--split", "users", "--strategy", "fedavg", "superquantile"])
+        == 0
+    )
     assert ("mean absolute error" in capsys.readouterr().out) == (target == "cost")
 
     with pytest.raises(fr.InputError, match="name one run"):

@@ -1,1 +1,1 @@
-"""Tables with a column of users and a target: CSV, TSV and parquet."""
+"""Tables with a column of users and a target: text, workbooks, JSON, parquet and data frames."""

@@ -1,27 +1,31 @@
 """Finds the table in a text file: its separator, its header if it has one, and its rows."""
 
 import csv
+import io
 import itertools
 import re
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow import compute as pc
 from pyarrow import csv as arrow_csv
 
+from fedrobust.data.tables.identifiers import is_named_as_key
 from fedrobust.data.tables.names import listed, loose
 from fedrobust.errors import InputError
 
 SEPARATORS = ",;\t|"
 LINES_SAMPLED = 200
 MOST_COLUMNS = 20_000
-NOT_UTF8 = "it is not UTF-8 text; save it as CSV UTF-8"
+MOST_FOOTER_LINES = 20
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
-_TOTAL = r"^\s*(grand )?(total|totals|sum):?\s*$"
+_SPACED_HEADER = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # as R's write.table gives
+_FOOTNOTE = re.compile(
+    r"\s*([#*(\[©`]|(source|note|total|average|mean|generated|exported)s?\b)", re.I
+)
 
 
 class Cells(NamedTuple):
@@ -39,35 +43,63 @@ class _Row(NamedTuple):
     last_line: int
 
 
-def read_delimited(path: Path, wanted: Sequence[str], fallback: Sequence[str] = ()) -> Cells:
-    """Read every cell as text. The header is the row with the `wanted` names.
+def read_delimited(
+    content: bytes,
+    wanted: Sequence[str],
+    fallback: Sequence[str] = (),
+    separators: str = SEPARATORS,
+) -> Cells:
+    """Read every cell of UTF-8 text as text. The header is the row with the `wanted` names.
 
     `fallback` names the columns of a file without a header, if it has that many.
     """
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            lines = list(itertools.islice(file, LINES_SAMPLED))
-    except UnicodeDecodeError:
-        raise InputError(NOT_UTF8) from None
-    readings = {separator: _rows(lines, separator) for separator in SEPARATORS}
+    lines = list(itertools.islice(_lines(content), LINES_SAMPLED))
+    if lines and _SPACED_HEADER.fullmatch(lines[0]):
+        separators = " "
+    readings = {separator: _rows(lines, separator) for separator in separators}
     separator, first, has_header = _locate(readings, wanted, fallback)
-    width = len(first.cells)
-    if width > MOST_COLUMNS:
-        raise InputError(f"{width:,} columns are over the limit of {MOST_COLUMNS:,}")
-    positions = [str(number + 1) for number in range(width)]
     skip = first.last_line if has_header else first.first_line
-    if not any(row.first_line >= skip for row in readings[separator]):
+    below = [row.cells for row in readings[separator] if row.first_line >= skip]
+    if not below:
         raise InputError("it has a header and no rows")
-    table = _read_rows(path, separator, skip, positions)
-    _require_closed_quotes(path, table, separator, skip)
-    if has_header:
-        return Cells(first.cells, _data_rows(table, first.cells).columns, True, separator)
-    names = list(fallback) if len(fallback) == width else positions
-    return Cells(names, _data_rows(table, names).columns, False, separator)
+    names = _over_every_cell(first.cells, below, separator, lines[skip].startswith('"'))
+    if len(names) > MOST_COLUMNS:
+        raise InputError(f"{len(names):,} columns are over the limit of {MOST_COLUMNS:,}")
+    if lines[first.first_line].count(f"{separator} ") >= len(first.cells) - 1:
+        # Arrow sees a quote only straight after the separator.
+        content = content.replace(f'{separator} "'.encode(), f'{separator}"'.encode())
+    positions = [str(number + 1) for number in range(len(names))]
+    table = _read_rows(content, separator, skip, positions)
+    _require_closed_quotes(content, table, separator, skip)
+    if not has_header:
+        names = list(fallback) if len(fallback) == len(names) else positions
+    return Cells(names, _data_rows(table, names).columns, has_header, separator)
+
+
+def _lines(content: bytes) -> io.TextIOWrapper:
+    return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline="")
+
+
+def _over_every_cell(
+    header: list[str], below: list[list[str]], separator: str, quoted: bool
+) -> list[str]:
+    """Add the name that a header lacks: of R's row names, or after a closing separator."""
+    longer = [cells for cells in below if len(cells) == len(header) + 1]
+    if 2 * len(longer) <= len(below):
+        return header
+    if not any(cells[-1] for cells in longer):
+        return [*header, ""]
+    firsts, seconds = ({cells[at] for cells in longer} for at in (0, 1))
+    row_names = len(firsts) == len(longer)
+    if separator == "," and not quoted:
+        # The extra cell may come from a decimal comma, in rows that start with an identifier.
+        shifted = is_named_as_key(header[0]) and len(seconds) < len(longer)
+        row_names = row_names and all(map(str.isdecimal, firsts)) and not shifted
+    return ["", *header] if row_names else header
 
 
 def _rows(lines: list[str], separator: str) -> list[_Row]:
-    reader, rows, line = csv.reader(lines, delimiter=separator), [], 0
+    reader, rows, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), [], 0
     try:
         for cells in reader:
             if any(stripped := [cell.strip() for cell in cells]):
@@ -104,6 +136,11 @@ def _locate(
     while len(rows) > 1 and sum(map(bool, rows[0].cells)) == 1:  # a title, padded to the width
         del rows[0]
     has_header = _is_header(rows[0].cells, [row.cells for row in rows[1:]])
+    above = [row for row in readings[separator] if row.last_line == rows[0].first_line]
+    if not has_header and above and len(above[0].cells) == width - 1 > 1:
+        unnamed = [row.cells[1:] for row in rows]
+        if len({row.cells[0] for row in rows}) == len(rows) and _is_header(above[0].cells, unnamed):
+            return separator, above[0], True  # over R's row names
     if named and not has_header and len(fallback) != width:
         raise InputError(
             f"it has no header with a column {named[0]!r}. Give columns by position, from 1; "
@@ -124,18 +161,17 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool:
     return not any(_NUMBER.fullmatch(top) or (top and top in rest) for top, *rest in columns)
 
 
-def _read_rows(path: Path, separator: str, skip: int, names: list[str]) -> Any:
+def _read_rows(content: bytes, separator: str, skip: int, names: list[str]) -> Any:
     ragged = []
 
     def judge(row: Any) -> str:
         if row.text.strip(f" \t`{separator}"):
             ragged.append(row)
-            return "error"
-        return "skip"
+        return "error" if len(ragged) > MOST_FOOTER_LINES else "skip"
 
     try:
-        return arrow_csv.read_csv(
-            path,
+        table = arrow_csv.read_csv(
+            pa.BufferReader(content),
             arrow_csv.ReadOptions(
                 use_threads=False, block_size=1 << 22, skip_rows=skip, column_names=names
             ),
@@ -144,23 +180,40 @@ def _read_rows(path: Path, separator: str, skip: int, names: list[str]) -> Any:
             ),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
-    except pa.ArrowInvalid as error:
-        if ragged:
-            raise InputError(
-                f"a row has {ragged[0].actual_columns} cells, not {len(names)}; is the file cut "
-                f"short, or a separator not in quotes? The row is: {ragged[0].text[:80]!r}"
-            ) from error
-        raise InputError(NOT_UTF8 if "UTF8" in str(error) else str(error)) from error
+    except pa.ArrowInvalid:
+        if len(ragged) <= MOST_FOOTER_LINES:
+            raise
+    if len(ragged) > MOST_FOOTER_LINES or (ragged and not _is_footer(ragged, content)):
+        raise InputError(
+            f"a row has {ragged[0].actual_columns} cells, not {len(names)}; is the file cut "
+            "short, a separator not in quotes, or a name missing from the header? "
+            f"The row is: {ragged[0].text[:80]!r}"
+        )
+    return table
 
 
-def _require_closed_quotes(path: Path, table: Any, separator: str, skip: int) -> None:
+def _is_footer(ragged: list[Any], content: bytes) -> bool:
+    """Whether these rows are notes below the table, and not a row of it that is cut short."""
+    first = ragged[0].text.encode()
+    start = content.rfind(first)
+    lines = [line for line in content[start:].decode().splitlines() if line.strip(" \t`")]
+    if start < 0 or lines != [row.text for row in ragged]:
+        return False
+    set_apart = content[max(start - 4, 0) : start].replace(b"\r\n", b"\n").endswith(b"\n\n")
+    prose = ragged[0].actual_columns == 1 and content.endswith((b"\n", b"\r"))
+    return set_apart or prose or bool(_FOOTNOTE.match(lines[0]))
+
+
+def _require_closed_quotes(content: bytes, table: Any, separator: str, skip: int) -> None:
     """A stray quote makes one cell of the rows that follow it. Free text can look the same."""
+    if b'"' not in content:
+        return
     whole_row = rf"[\r\n]([^\r\n{separator}]*[{separator}]){{{min(table.num_columns - 1, 500)}}}"
     for column in table.columns:
         if (row := pc.index(pc.match_substring_regex(column, whole_row), True).as_py()) < 0:
             continue
         cell = column[row].as_py()
-        with suppress(csv.Error), path.open(encoding="utf-8-sig", newline="") as file:
+        with suppress(csv.Error), _lines(content) as file:
             deque(
                 csv.reader(itertools.islice(file, skip, None), delimiter=separator, strict=True), 0
             )
@@ -180,8 +233,4 @@ def _data_rows(table: Any, header: list[str]) -> Any:
             break
     else:
         table = table.filter(keep)
-    for column in table.columns[:2]:
-        totals = pc.match_substring_regex(column, _TOTAL, ignore_case=True)
-        if len(column) > 1 and totals[-1].as_py() and pc.sum(totals).as_py() == 1:
-            raise InputError(f"its last row is a {column[-1].as_py().strip()!r} row; delete it")
     return table

@@ -3,13 +3,15 @@
 import re
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedrobust.data.federation import MAX_CLASSES, Indices, concatenated_ranges, require_size
-from fedrobust.data.schema import CATEGORY, DATE, NUMBER, TEXT, WORD_BUCKETS, Column
+from fedrobust.data.schema import CATEGORY, DATE, NUMBER, TEXT, TIME, WORD_BUCKETS, Column, spans
+from fedrobust.data.tables.lookalikes import require_one_unit, require_plain_words
 from fedrobust.data.tables.values import Values
 from fedrobust.errors import InputError
 
@@ -17,20 +19,53 @@ MOST_CATEGORIES = 300
 # With more values than this, a column of phrases that rarely repeat is free text.
 MOST_PHRASES = 30
 MOST_NUMBERED_CLASSES = 10
+# Numbers that vary by less than this share of their size lose their differences in float32.
+LEAST_SPREAD = 1e-4
 
 
 def describe_column(values: Values, mark: str | None, categorical: bool) -> Column:
     if not categorical:
         if values.decimal_marks:
-            return Column(values.name, NUMBER, gaps=bool(np.isnan(values.numbers(mark)).any()))
+            require_one_unit(values)
+            return _measured(Column(values.name, NUMBER, unit=values.unit), values, mark)
         if values.is_date:
-            return Column(values.name, DATE, gaps=bool(np.isnan(values.days()).any()))
-        values.require_plain_words()
+            return _measured(Column(values.name, DATE, day_first=values.day_first), values, mark)
+        if values.is_time:
+            return _measured(Column(values.name, TIME), values, mark)
+        require_plain_words(values)
     words = sorted(set(values.words))
     phrases = len(words) > max(MOST_PHRASES, len(values.codes) // 3) and not categorical
     if phrases or len(words) > MOST_CATEGORIES:
         return Column(values.name, TEXT)
     return Column(values.name, CATEGORY, tuple(words))
+
+
+def _measured(column: Column, values: Values, mark: str | None) -> Column:
+    amounts = _amounts(column, values, mark)
+    given = amounts[~np.isnan(amounts)]
+    origin = 0.0 if values.literal or not len(given) else _origin(given)
+    return replace(column, gaps=len(given) < len(amounts), origin=origin)
+
+
+def _origin(amounts: NDArray[np.float64]) -> float:
+    mean, spread = amounts.mean(), amounts.std()
+    if amounts.min() == amounts.max() or spread >= LEAST_SPREAD * abs(mean):
+        return 0.0
+    # It is saved with the model, so it is a round number and not one of the values.
+    return round(float(mean), -1 - int(np.ceil(np.log10(spread))))
+
+
+def _amounts(column: Column, values: Values, mark: str | None) -> NDArray[np.float64]:
+    if column.kind == DATE:
+        return values.days(column.day_first)
+    if column.kind == TIME:
+        return values.hours()
+    if values.unit not in ("", column.unit):
+        raise InputError(
+            f"column {column.name!r} is in {values.unit!r}, but the model was trained on "
+            f"{repr(column.unit) if column.unit else 'plain numbers'}; convert it"
+        )
+    return values.numbers(mark)
 
 
 def encode(
@@ -39,11 +74,11 @@ def encode(
     """Return the features of these rows. A category that the column does not list is all zeros."""
     width = sum(column.width for column in columns)
     require_size(len(rows), 4 * len(rows) * width)
-    features, first = np.zeros((len(rows), width), np.float32), 0
-    for column, cells in zip(columns, values, strict=True):
-        block = features[:, first : (first := first + column.width)]
-        if column.kind in (NUMBER, DATE):
-            block[:, 0] = (cells.numbers(mark) if column.kind == NUMBER else cells.days())[rows]
+    features = np.zeros((len(rows), width), np.float32)
+    for column, cells, span in zip(columns, values, spans(columns), strict=True):
+        block = features[:, span]
+        if column.kind in (NUMBER, DATE, TIME):
+            block[:, 0] = _amounts(column, cells, mark)[rows] - column.origin
             block[:, 1:] = np.isnan(block[:, :1])
             continue
         slots = {category: [slot] for slot, category in enumerate(column.categories)}
@@ -63,17 +98,21 @@ def read_target(
     values: Values, mark: str | None, task: str | None
 ) -> tuple[NDArray[np.float64], tuple[Any, ...]]:
     """Return each row's amount or class number, NaN where it is missing, and the classes."""
-    if values.decimal_marks or task == "regression":
+    numeric = bool(values.decimal_marks) or task == "regression"
+    if numeric:
+        require_one_unit(values)
         numbers = values.numbers(mark)
         levels = np.unique(numbers[~np.isnan(numbers)])
-        if (task or _task_of(levels, values.name)) == "regression":
+        task = task or _task_of(levels, values.name)
+        if task == "regression":
             return numbers, ()
+    if numeric and not values.unit:
         whole = (levels == levels.round()).all()
         classes = tuple((levels.astype(np.int64) if whole else levels).tolist())
         labels = np.where(np.isnan(numbers), np.nan, np.searchsorted(levels, numbers))
     else:
         if not task:
-            values.require_plain_words(fewest=0)
+            _require_classes(values)
         last = values.words[values.codes[-1]]
         longer = [word for word in values.words if last and word != last and word.startswith(last)]
         if longer and values.words.count(last) == (values.codes == values.codes[-1]).sum() == 1:
@@ -90,6 +129,15 @@ def read_target(
             "rows, which cannot be classes"
         )
     return labels, classes
+
+
+def _require_classes(values: Values) -> None:
+    if not values.literal and (values.is_date or values.is_time):
+        raise InputError(
+            f"the target {values.name!r} holds dates or times, such as {values.texts()[0]!r}; "
+            "turn them into amounts, or pass --task classification if they are classes"
+        )
+    require_plain_words(values, fewest=0)
 
 
 def _task_of(levels: NDArray[np.float64], name: str) -> str:

@@ -29,4 +29,5 @@ def position_of(column: str | int, names: Sequence[str]) -> int:
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:MOST_NAMES_SHOWN]) + ", ..." * (len(names) > MOST_NAMES_SHOWN)
+    more = ["..."] if len(names) > MOST_NAMES_SHOWN else []
+    return ", ".join([*names[:MOST_NAMES_SHOWN], *more])

@@ -1,37 +1,34 @@
-"""Reads a table as a federation, and new rows for a model that was trained on one."""
+"""Reads a table as a federation."""
 
-from collections.abc import Mapping, Sequence
-from os import PathLike
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
-import pyarrow as pa
 from numpy.typing import NDArray
-from pyarrow import parquet
 
-from fedrobust.data.federation import (
-    TASKS,
-    Federation,
-    Indices,
-    group_by_user,
-    numbered_groups,
-    require_size,
-)
+from fedrobust.data.federation import TASKS, Federation, Indices, group_by_user, numbered_groups
 from fedrobust.data.schema import Schema
-from fedrobust.data.tables.delimited import Cells, read_delimited
+from fedrobust.data.tables.delimited import Cells
 from fedrobust.data.tables.encoding import describe_column, encode, read_target
+from fedrobust.data.tables.folders import Part
+from fedrobust.data.tables.forms import read_cells
+from fedrobust.data.tables.identifiers import Keys, is_named_as_code, is_unnamed
+from fedrobust.data.tables.joining import joined
 from fedrobust.data.tables.names import listed, position_of
-from fedrobust.data.tables.values import Values
+from fedrobust.data.tables.new_rows import new_rows as new_rows
+from fedrobust.data.tables.records import cells_in_memory
+from fedrobust.data.tables.summaries import label_columns, summary_rows
+from fedrobust.data.tables.values import Values, decimal_mark
 from fedrobust.errors import InputError, reading, require_choice
 from fedrobust.terminal import notices
 
-MEMORY_PER_BYTE_OF_TEXT = 8
-
 
 class Layout(NamedTuple):
-    """What a user says about a table. Columns are names, or positions counted from 1."""
+    """What a user says about a table. Columns are names, or positions counted from 1.
+
+    A `literal` reading is that of format 1: it keeps identifiers and summary rows.
+    """
 
     user_column: str | int | None = None
     target: str | int | None = None
@@ -40,76 +37,45 @@ class Layout(NamedTuple):
     categorical: Sequence[str | int] = ()
     sensitive: str | int | None = None
     decimal: str | None = None
+    keep: Sequence[str | int] = ()
+    encoding: str | None = None
+    sheet: str | int | None = None
+    literal: bool = False
 
 
 def read_table(
-    paths: Sequence[Path], name: str, layout: Layout, header: Sequence[str] = ()
+    parts: Sequence[Part], name: str, layout: Layout, header: Sequence[str] = ()
 ) -> Federation:
-    """Read files with the same columns. Without a user column, all rows are one user's."""
+    """Read files with the same columns. Without a user column, each site is a user."""
+    _require_choices(layout)
+    wanted = [str(it).strip() for it in (layout.user_column, layout.target) if it is not None]
+    paths, tables = [part.path for part in parts], []
+    for path in paths:
+        with reading(path):
+            tables.append(read_cells(path, wanted, header, layout.encoding, layout.sheet))
+    cells = joined(tables, paths, [str(column) for column in _several(layout.ignore)])
+    sizes = np.array([len(table.columns[0]) for table in tables])
+    with reading(paths[0] if len(paths) == 1 else f"the tables of {name}, taken in turn"):
+        return _federation(cells, name, layout, parts, sizes)
+
+
+def read_frame(frame: Any, name: str, layout: Layout) -> Federation:
+    """Read a table that is in memory."""
+    _require_choices(layout)
+    with reading("the table"):
+        cells = cells_in_memory(frame)
+        return _federation(cells, name, layout, [Part(Path())], np.array([len(cells.columns[0])]))
+
+
+def _require_choices(layout: Layout) -> None:
     if layout.task:
         require_choice("task", layout.task, TASKS)
     if layout.decimal:
         require_choice("decimal", layout.decimal, (".", ","))
-    wanted = [str(column).strip() for column in layout[:2] if column is not None]
-    parts = []
-    for path in paths:
-        with reading(path):
-            parts.append(_read_cells(path, wanted, header))
-    joined = [
-        pa.chunked_array([chunk for piece in pieces for chunk in piece.chunks], pieces[0].type)
-        for pieces in zip(*(part.columns for part in parts), strict=True)
-    ]
-    with reading(paths[0]):
-        return _federation(parts[0]._replace(columns=joined), name, layout)
 
 
-def new_rows(raw: Any, schema: Schema) -> NDArray[np.float32]:
-    """Encode a file, a data frame, columns by name or a list of dicts."""
-    names = [column.name for column in schema.columns]
-    with reading(raw if isinstance(raw, str | PathLike) else "the rows"):
-        if isinstance(raw, str | PathLike):
-            cells = _read_cells(Path(raw), names, schema.header)
-        else:
-            cells = _cells_in_memory(raw)
-        values = [Values(name, cells.columns[position_of(name, cells.names)]) for name in names]
-        rows = np.arange(len(cells.columns[0]))
-        return encode(
-            schema.columns, values, _decimal_mark(values, cells.separator, schema.decimal), rows
-        )
-
-
-def _read_cells(path: Path, wanted: Sequence[str], header: Sequence[str]) -> Cells:
-    if path.suffix.lower() == ".parquet":
-        with parquet.ParquetFile(path) as file:
-            rows = file.metadata.num_rows
-            require_size(rows, 4 * rows * file.metadata.num_columns)
-            table = file.read()
-        return Cells(table.column_names, table.columns)
-    limit = psutil.virtual_memory().total // MEMORY_PER_BYTE_OF_TEXT
-    if (size := path.stat().st_size) > limit:
-        raise InputError(
-            f"{size / 1e9:,.1f} GB of text is over the limit of {limit / 1e9:,.1f} GB, "
-            "an eighth of this machine's memory; use parquet"
-        )
-    return read_delimited(path, wanted, header)
-
-
-def _cells_in_memory(raw: Any) -> Cells:
-    if isinstance(raw, Mapping) and all(np.ndim(value) == 0 for value in raw.values()):
-        raw = [raw]
-    if isinstance(raw, list | tuple) and all(isinstance(row, Mapping) for row in raw):
-        raw = {key: [row.get(key) for row in raw] for key in {key for row in raw for key in row}}
-    if isinstance(raw, pa.Table):
-        return Cells(raw.column_names, raw.columns)
-    if not hasattr(raw, "keys") or not len(raw):
-        raise InputError("expected a file, a data frame, columns by name, or a list of dicts")
-    columns = []
-    for key in raw:
-        try:
-            columns.append(pa.array(raw[key], from_pandas=True))
-        except (pa.ArrowInvalid, pa.ArrowTypeError):  # numbers with a "?" among them
-            columns.append(pa.array([None if cell is None else str(cell) for cell in raw[key]]))
-    return Cells([str(key) for key in raw], [pa.chunked_array([column]) for column in columns])
+def _several(columns: Sequence[str | int] | str | int) -> Sequence[str | int]:
+    return [columns] if isinstance(columns, str | int) else columns
 
 
 class _Roles(NamedTuple):
@@ -120,13 +86,13 @@ class _Roles(NamedTuple):
     sensitive: int | None
     inputs: list[int]
     categorical: set[int]
+    kept: set[int]
+    ignored: set[int]
 
 
 def _roles(names: list[str], layout: Layout) -> _Roles:
-    def positions(columns: Sequence[str | int] | str) -> set[int]:
-        return {
-            position_of(it, names) for it in ([columns] if isinstance(columns, str) else columns)
-        }
+    def positions(columns: Sequence[str | int]) -> set[int]:
+        return {position_of(it, names) for it in _several(columns)}
 
     given = layout.user_column, layout.target, layout.sensitive
     user, target, sensitive = (None if it is None else position_of(it, names) for it in given)
@@ -134,64 +100,136 @@ def _roles(names: list[str], layout: Layout) -> _Roles:
         raise InputError(f"say what to predict with --target; its columns are: {listed(names)}")
     if user == target:
         raise InputError(f"column {names[target]!r} cannot be both the user and the target")
-    left_out = {user, target, sensitive} | positions(layout.ignore)
+    kept, ignored = positions(layout.keep), positions(layout.ignore)
+    left_out = {user, target, sensitive} | ignored
+    if both := kept & left_out:
+        raise InputError(f"column {names[min(both)]!r} is in --keep, but cannot be an input too")
     inputs = [
         position_of(name, names)  # which refuses a name that two columns have
         for index, name in enumerate(names)
-        # A column with no name is an index or a stray separator.
-        if index not in left_out and name and not name.startswith(("Unnamed: ", "__index"))
+        if index not in left_out and (index in kept or not is_unnamed(name))
     ]
     if not inputs:
         raise InputError("it has no columns besides the user and the target")
-    return _Roles(user, target, sensitive, inputs, positions(layout.categorical))
+    categorical = positions(layout.categorical)
+    return _Roles(user, target, sensitive, inputs, categorical, kept | categorical, ignored)
 
 
-def _federation(cells: Cells, name: str, layout: Layout) -> Federation:
-    names, roles = cells.names, _roles(cells.names, layout)
-
-    usable = Values(names[roles.target], cells.columns[roles.target]).is_given
-    if roles.user is not None:
-        usable &= Values(names[roles.user], cells.columns[roles.user]).is_filled
-    if not usable.any():
-        raise InputError("no row has both a user and a target")
-
-    def column(index: int) -> Values:
-        # Other rows, such as one of units, must not decide how a column is read.
-        return Values(names[index], cells.columns[index], None if usable.all() else usable)
-
-    values, target = [column(index) for index in roles.inputs], column(roles.target)
-    mark = layout.decimal or _decimal_mark([*values, target], cells.separator)
+def _federation(
+    cells: Cells, name: str, layout: Layout, parts: Sequence[Part], sizes: Indices
+) -> Federation:
+    """`sizes` has the number of rows that came from each part."""
+    roles = _roles(cells.names, layout)
+    table, usable = _usable_rows(cells, roles, sizes.cumsum(), layout.literal)
+    target, files = table[roles.target], np.repeat(np.arange(len(parts)), sizes)[usable]
+    mark = layout.decimal or decimal_mark(
+        [*(table[at] for at in roles.inputs), target], cells.separator
+    )
     task = layout.task or ("classification" if roles.target in roles.categorical else None)
     labels, classes = read_target(target, mark, task)
 
-    ids, owners = np.array([name]), np.zeros(len(labels), np.int64)
-    if roles.user is not None:
-        ids, owners = _owners(column(roles.user))
-    kept = np.flatnonzero(~np.isnan(labels))
-    present, offsets, order = group_by_user(owners[kept])
-    rows, groups = kept[order], None
+    if roles.user is None:
+        ids, places = np.unique([part.site or name for part in parts], return_inverse=True)
+        owners = places[files]
+    else:
+        ids, owners = _owners(table[roles.user])
+    labelled = np.flatnonzero(~np.isnan(labels))
+    present, offsets, order = group_by_user(owners[labelled])
+    rows, groups, splits = labelled[order], None, None
     if roles.sensitive is not None:
-        attribute = column(roles.sensitive)
+        attribute = table[roles.sensitive]
         groups = numbered_groups(np.array(attribute.words)[attribute.codes[rows]], len(rows))
-    described = zip(values, roles.inputs, strict=True)
-    columns = tuple(describe_column(it, mark, at in roles.categorical) for it, at in described)
-    schema = Schema(columns, classes, () if cells.has_header else tuple(names), mark)
-    features = encode(columns, values, mark, rows)
+    if parts[0].split is not None:
+        splits = np.array([part.split for part in parts], np.int8)[files[rows]]
 
-    if roles.user is not None:
+    keys = {} if layout.literal else _keys(table, roles, Keys(owners, mark))
+    inputs = {at: table[at] for at in roles.inputs if at not in keys}
+    codes = {at for at in inputs.keys() - roles.kept if is_named_as_code(cells.names[at])}
+    categorical = roles.categorical | (set() if layout.literal else codes)
+    columns = tuple(describe_column(it, mark, at in categorical) for at, it in inputs.items())
+    header = () if cells.has_header else tuple(cells.names)
+    schema = Schema(
+        columns, classes, header, mark, _others(cells.names, roles, keys), layout.encoding
+    )
+    features = encode(columns, list(inputs.values()), mark, rows)
+
+    if roles.user is not None or len(ids) > 1:
+        origin = "the files" if roles.user is None else f"column {cells.names[roles.user]}"
         notices.print(
-            f"Users from column {names[roles.user]} ({', '.join(ids[present][:3])}); target from "
+            f"Users from {origin} ({', '.join(ids[present][:3])}); target from "
             f"column {target.name} ({', '.join(map(str, classes[:3])) or 'amounts'})"
         )
-    if left_out := len(usable) - len(rows):
-        notices.print(f"Left out {left_out:,} rows that have no user or no target", style="yellow")
+    if left_out := len(labels) - len(rows):
+        notices.print(f"Left out {left_out:,} rows whose target is not a number", style="yellow")
     typed = labels[rows].astype(np.int64 if classes else np.float32)
-    return Federation(features, typed, ids[present], offsets, name, schema, groups)
+    return Federation(features, typed, ids[present], offsets, name, schema, groups, splits)
+
+
+def _usable_rows(
+    cells: Cells, roles: _Roles, ends: Indices, literal: bool
+) -> tuple[dict[int, Values], NDArray[np.bool_]]:
+    """Return the columns in use by position, with only the rows that are examples, and those."""
+    used = {roles.user, roles.target, roles.sensitive, *roles.inputs}
+
+    def columns(kept: NDArray[np.bool_] | None) -> dict[int, Values]:
+        named = enumerate(zip(cells.names, cells.columns, strict=True))
+        return {at: Values(name, it, kept, literal) for at, (name, it) in named if at in used}
+
+    table = columns(None)
+    users = None if roles.user is None else table[roles.user]
+    complete = table[roles.target].is_given
+    if users is not None:
+        complete &= users.is_filled
+    if not complete.any():
+        raise InputError("no row has both a user and a target")
+    if not complete.all():
+        count = (~complete).sum()
+        notices.print(f"Left out {count:,} rows that have no user or no target", style="yellow")
+    usable = complete
+    if not literal:
+        labelled = [*label_columns(cells, table.keys()), *table.values()]
+        usable = complete & ~summary_rows(labelled, users, complete, ends)
+    if len(dropped := np.flatnonzero(complete & ~usable)):
+        numbers = listed([str(row + 1) for row in dropped])
+        notices.print(f"Left out summary rows and footnotes: row {numbers}", style="yellow")
+    # Other rows, such as one of units, must not decide how a column is read.
+    return (table if usable.all() else columns(usable)), usable
+
+
+def _keys(table: dict[int, Values], roles: _Roles, judge: Keys) -> dict[int, str]:
+    """Return the inputs that are identifiers or row numbers, by position."""
+    kinds = {at: judge.kind(table[at]) for at in roles.inputs if at not in roles.kept}
+    keys = {at: kind for at, kind in kinds.items() if kind}
+    if len(keys) == len(roles.inputs):
+        raise InputError(
+            "its only inputs are identifiers or row numbers "
+            f"({listed([table[at].name for at in keys])}); to use one, name it in --keep"
+        )
+    return keys
+
+
+def _others(names: list[str], roles: _Roles, keys: dict[int, str]) -> tuple[tuple[str, str], ...]:
+    """Say why each column that is not an input is not."""
+    unnamed = set(range(len(names))) - set(roles.inputs)
+    fates: dict[int | None, str] = {
+        **dict.fromkeys(unnamed, "left out, as it has no name (--keep uses it)"),
+        **{at: f"left out, as {kind} (--keep uses it)" for at, kind in keys.items()},
+        **dict.fromkeys(roles.ignored, "left out by --ignore"),
+        roles.sensitive: "the sensitive attribute, not an input",
+        roles.user: "the user",
+        roles.target: "the target",
+    }
+    return tuple(
+        (name or f"column {at + 1}", fates[at]) for at, name in enumerate(names) if at in fates
+    )
 
 
 def _owners(users: Values) -> tuple[NDArray[np.str_], Indices]:
     """Return the sorted ids, which stay text, and each row's position among them."""
-    ids, places = np.unique(users.texts(), return_inverse=True)
+    texts = users.texts()
+    if not users.literal:
+        texts = [" ".join(text.split()) for text in texts]  # a no-break space is a space
+    ids, places = np.unique(texts, return_inverse=True)
     folded, first, counts = np.unique(np.strings.lower(ids), return_index=True, return_counts=True)
     if len(folded) < len(ids):
         example = str(ids[first[counts.argmax()]])
@@ -199,14 +237,3 @@ def _owners(users: Values) -> tuple[NDArray[np.str_], Indices]:
             f"Ids such as {example!r} differ only in case, and stay apart", style="yellow"
         )
     return ids, places[users.codes]
-
-
-def _decimal_mark(
-    columns: Sequence[Values], separator: str, usual: str | None = None
-) -> str | None:
-    """Go by the columns that only one mark fits. Without any, a point is usual beside commas."""
-    evident = {min(marks) for column in columns if len(marks := column.decimal_marks) == 1}
-    if evident:
-        return evident.pop() if len(evident) == 1 else None
-    doubtful = separator == ";" or any(column.has_commas for column in columns)
-    return usual or (None if doubtful else ".")

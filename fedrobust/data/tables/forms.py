@@ -1,0 +1,41 @@
+"""Reads the cells of a table's file, whatever its form."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pyarrow import parquet
+
+from fedrobust.data.federation import require_size
+from fedrobust.data.tables.delimited import Cells, read_delimited
+from fedrobust.data.tables.folders import RECORDS, WORKBOOKS, suffix_of
+from fedrobust.data.tables.records import cells_in_memory, json_records
+from fedrobust.data.tables.text import ENCODINGS, read_text
+from fedrobust.data.tables.workbooks import sheet_as_csv
+from fedrobust.errors import InputError
+
+
+def read_cells(
+    path: Path,
+    wanted: Sequence[str],
+    header: Sequence[str] = (),
+    encoding: str | None = None,
+    sheet: str | int | None = None,
+    candidates: Sequence[str] = ENCODINGS,
+) -> Cells:
+    """Read a file whose header has the `wanted` names. `header` stands in where it has none.
+
+    Without an `encoding`, text is in one of the `candidates`.
+    """
+    suffix = suffix_of(path)
+    if suffix in WORKBOOKS:
+        return read_delimited(sheet_as_csv(path, wanted, sheet), wanted, header, ",")
+    if sheet is not None:
+        raise InputError("it is not a workbook, so it takes no sheet")
+    if suffix == ".parquet":
+        with parquet.ParquetFile(path) as file:
+            rows = file.metadata.num_rows
+            require_size(rows, 4 * rows * file.metadata.num_columns)
+            return cells_in_memory(file.read())
+    if suffix in RECORDS:
+        return cells_in_memory(json_records(read_text(path, encoding, candidates)))
+    return read_delimited(read_text(path, encoding, candidates).encode(), wanted, header)

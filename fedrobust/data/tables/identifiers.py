@@ -1,0 +1,158 @@
+"""Tells identifiers and row numbers from measurements, by their names and their values.
+
+A model would learn from them where a row lies in the file, or whose it is.
+"""
+
+import re
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from pyarrow import compute as pc
+
+from fedrobust.data.federation import Indices
+from fedrobust.data.tables.values import Values, matching
+
+IDENTIFIER, ROW_NUMBER = "an identifier", "a row number"
+# Fewer different values than this may be in a row, or all differ, by chance.
+FEWEST_KEYS = 20
+MOST_CODES = 30
+MOST_LEVELS_OF_A_SCALE = 150
+NEARLY_ALL = 0.9
+
+_ENTITY = (
+    "(patient|pat|pt|subject|subj|participant|person|respondent|customer|cust|client|member|user"
+    "|employee|student|passenger|account|record|case|sample|specimen|encounter|stay|hadm|study"
+    "|transaction|order|invoice|ticket|chart|accession|serial|registration|nhs|row|obs|entry)"
+)
+_NUMBERED = "(no|nr|nbr|num|number|code|key|ref|#)"
+_ALWAYS = re.compile(
+    rf"(.* )?(uuid|guid|mrn|ssn|u?subjid|{_ENTITY} ?(id|identifier))( .*)?|[pue]?id|identifier"
+)
+_ROW = re.compile(r"index|idx|level 0|row ?(names?|num|number|no|index)?|#|(s|sl|sr) no")
+_CODE = re.compile(r".* (id|ids|identifier)|id .*")
+_IF_MANY = re.compile(
+    rf"(.* )?{_ENTITY} ?{_NUMBERED}|{_ENTITY}|no|nr|key|seqn|(.* )?(e ?mail|phone)( .*)?"
+    rf"|((first|last|full|sur|{_ENTITY}) ?)?name"
+)
+_MEASURE = re.compile(
+    r"(.* )?(age|year|month|week|day|hour|minute|second|time|date|duration|weight|height|length"
+    r"|size|area|distance|dose|count|score|level|income|salary|price|cost|amount|value|balance"
+    r"|revenue|population|temperature|pressure|rate|volume|kg|g|cm|mm|ms|usd|eur)s?( .*)?"
+)
+
+
+def is_unnamed(name: str) -> bool:
+    """Whether a column has no name, or one that pandas or R made up for it."""
+    return not name or name.startswith(("Unnamed: ", "__index"))
+
+
+def is_named_as_code(name: str) -> bool:
+    return bool(_CODE.fullmatch(_words(name)))
+
+
+def is_named_as_key(name: str) -> bool:
+    return any(form.fullmatch(_words(name)) for form in (_ALWAYS, _ROW, _CODE, _IF_MANY))
+
+
+class Keys:
+    """Judges the columns of a table whose rows belong to these owners."""
+
+    def __init__(self, owners: Indices, mark: str | None) -> None:
+        self._owners, self._mark = owners, mark
+
+    def kind(self, values: Values) -> str | None:
+        """Say what sort of key a column is, if it is one."""
+        name = _words(values.name)
+        if not values.decimal_marks:
+            if values.is_date or values.is_time:
+                return None
+            count = len(values.distinct)
+            return _by_name(name, count, len(self._owners)) or self._of_words(values)
+        numbers = values.numbers(self._mark)
+        if values.unit or (numbers != np.floor(numbers))[~np.isnan(numbers)].any():
+            return None
+        levels, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
+        by_name = _by_name(name, len(levels), len(numbers))
+        if by_name or len(levels) < FEWEST_KEYS:
+            return by_name
+        return self._of_numbers(numbers, levels, counts, bool(_MEASURE.fullmatch(name)))
+
+    def _of_numbers(
+        self,
+        numbers: NDArray[np.float64],
+        levels: NDArray[np.float64],
+        counts: Indices,
+        measure: bool,
+    ) -> str | None:
+        gaps = np.diff(levels)
+        neighbours, repeats = (gaps == gaps.min()).sum(), counts.sum() - len(levels)
+        in_a_row = neighbours >= NEARLY_ALL * len(gaps)
+        if in_a_row and not repeats:
+            return ROW_NUMBER
+        if measure:
+            return None
+        # Measurements that lie this close together would coincide about half as often.
+        if neighbours >= FEWEST_KEYS * (1 + repeats):
+            return IDENTIFIER
+        if all(_counts_up(numbers[rows]) for rows in self._largest_users):
+            return ROW_NUMBER
+        # What remains is an identifier that is repeated, as over a patient's visits.
+        if 2 * neighbours >= len(gaps) and self._within_users(np.searchsorted(levels, numbers)):
+            return IDENTIFIER
+        regular = (counts == counts[0]).all() or (np.diff(numbers) >= 0).all()
+        consecutive = neighbours == len(gaps) > MOST_LEVELS_OF_A_SCALE
+        return IDENTIFIER if consecutive and regular else None
+
+    def _of_words(self, values: Values) -> str | None:
+        given = values.lowered.filter(pc.is_valid(values.compact))
+        if len(given) < FEWEST_KEYS or matching(given, r"\s\S+\s").any():
+            return None
+        if matching(given, r"^[-+<>~]?[\d.,/]+($|\s|\pL+$)|^[<>]").mean() > 0.5:
+            return None  # amounts with a flaw, which are refused
+        if matching(given, r"^\{?[0-9a-f-]{16,}\}?$|^\S+@\S+$").all():
+            return IDENTIFIER
+        if not matching(given, r"^\S+$|^\pL+ #?\d+$").all():
+            return None
+        if len(given) >= NEARLY_ALL * values.is_given.sum():
+            return IDENTIFIER
+        stems = pc.unique(pc.replace_substring_regex(given, r"\d{3,}", "0"))
+        if len(stems) == 1 and len(given) > MOST_CODES:  # P0001, P0002
+            return IDENTIFIER
+        numbered = len(given) > MOST_CODES and matching(given, r"\d").mean() > 0.5
+        return IDENTIFIER if numbered and self._within_users(values.codes) else None
+
+    @cached_property
+    def _sizes(self) -> Indices:
+        return np.bincount(self._owners)
+
+    @cached_property
+    def _largest_users(self) -> list[Indices]:
+        return [np.flatnonzero(self._owners == user) for user in self._sizes.argsort()[-3:]]
+
+    def _within_users(self, codes: NDArray[np.integer]) -> bool:
+        """Whether each value occurs with one user only, and users have several."""
+        owner_of = np.zeros(codes.max() + 1, np.int64)
+        owner_of[codes] = self._owners
+        several = len(owner_of) >= 2 * len(self._sizes) > 2
+        return bool(several and (owner_of[codes] == self._owners).mean() > 0.99)
+
+
+def _words(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return " ".join(re.findall(r"[^\W_]+|#", spaced.casefold()))
+
+
+def _by_name(name: str, distinct: int, rows: int) -> str | None:
+    if distinct > 2 and _ALWAYS.fullmatch(name):
+        return IDENTIFIER
+    if distinct <= MOST_CODES and distinct < NEARLY_ALL * rows:
+        return None
+    if _ROW.fullmatch(name):
+        return ROW_NUMBER
+    return IDENTIFIER if _CODE.fullmatch(name) or _IF_MANY.fullmatch(name) else None
+
+
+def _counts_up(numbers: NDArray[np.float64]) -> bool:
+    steps = np.diff(np.sort(numbers))
+    return bool(len(numbers) >= FEWEST_KEYS and steps.all() and (steps == 1).mean() >= NEARLY_ALL)
