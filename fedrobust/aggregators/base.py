@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedrobust.aggregators.ranks import weighted_median
 from fedrobust.errors import require_choice
 
 Vector = NDArray[np.float64]
@@ -81,8 +82,18 @@ class Aggregator(ABC):
         return weights.astype(updates.dtype) @ updates
 
     def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> ArrayLike:
-        """Do the same for buffers, such as BatchNorm's statistics, if `combine` is overridden."""
-        return weights @ changes
+        """Do the same for buffers, such as BatchNorm's statistics.
+
+        A rule with a `combine` of its own may be meant to resist corrupt users, so by default its
+        buffers move by the weighted median.
+        """
+        if type(self).combine is Aggregator.combine:
+            return weights @ changes
+        return weighted_median(changes, weights)
+
+    def caveat(self) -> str | None:
+        """Return what a reader of the results must know, judging by `state`. It is said once."""
+        return None
 
 
 class WeightedRule(Aggregator):

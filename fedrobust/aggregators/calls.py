@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,32 @@ from numpy.typing import NDArray
 from fedrobust.aggregators.base import Aggregator, Cohort, Population, Updates, Vector
 from fedrobust.errors import InputError, blaming
 from fedrobust.fingerprints import fingerprint
+from fedrobust.seeding import seeded_globals
 
 _FIRST_STATE, _BEFORE_SETUP = "_state_before_first_run", "_attributes_before_setup"
+_METHODS = ("setup", "weights", "combine", "combine_buffers")
 
 
 class RunningRule:
-    """An aggregator in one run."""
+    """An aggregator in one run. Without a `seed`, the global generators are the caller's affair."""
 
-    def __init__(self, aggregator: Aggregator, population: Population, seed: int = 0) -> None:
-        self._seed = seed
+    def __init__(
+        self, aggregator: Aggregator, population: Population, seed: int | None = None
+    ) -> None:
+        # Seeding takes a good part of a fast round, and built-in rules draw nothing.
+        is_built_in = type(aggregator).__module__.startswith(f"{__package__}.")
+        self._seed = None if is_built_in else seed
         self._aggregator, self._name = aggregator, type(aggregator).__name__
         self.needs_losses = aggregator.needs_losses
-        self.needs_updates = type(aggregator).combine is not Aggregator.combine
+        self.needs_updates = (
+            type(aggregator).combine is not Aggregator.combine
+            or type(aggregator).combine_buffers is not Aggregator.combine_buffers
+        )
         # So that an object that is used twice gives the same run twice.
         first_state = vars(aggregator).setdefault(_FIRST_STATE, aggregator.state)
         vars(aggregator)["state"] = copy.deepcopy(first_state)  # a dataclass may be frozen
         before = attributes_of(aggregator)
-        with blaming(f"{self._name}.setup"):
+        with self._seeded("setup", 0), blaming(f"{self._name}.setup"):
             aggregator.setup(copy.deepcopy(population))
         self._attributes = attributes_of(aggregator)
         for name, value in self._attributes.items():
@@ -35,7 +45,7 @@ class RunningRule:
 
     def weights(self, cohort: Cohort) -> Vector:
         """Return the rule's weights, scaled to sum to 1."""
-        with blaming(f"{self._name}.weights", cohort.round):
+        with self._seeded("weights", cohort.round), blaming(f"{self._name}.weights", cohort.round):
             weights = np.asarray(self._aggregator.weights(copy.deepcopy(cohort)), np.float64)
         if weights.shape != cohort.users.shape:
             problem = f"shape {weights.shape} for {len(cohort.users)} users"
@@ -51,7 +61,7 @@ class RunningRule:
         raise InputError(f"{self._name}.weights returned {problem} in round {cohort.round}")
 
     def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
-        with blaming(f"{self._name}.combine", cohort.round):
+        with self._seeded("combine", cohort.round), blaming(f"{self._name}.combine", cohort.round):
             combined = self._aggregator.combine(updates, weights / weights.sum(), cohort)
             update = np.asarray(combined, updates.dtype)
         if update.shape != updates.shape[1:]:
@@ -62,7 +72,10 @@ class RunningRule:
         return update
 
     def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> Vector:
-        with blaming(f"{self._name}.combine_buffers", cohort.round):
+        with (
+            self._seeded("combine_buffers", cohort.round),
+            blaming(f"{self._name}.combine_buffers", cohort.round),
+        ):
             combined = self._aggregator.combine_buffers(changes, weights / weights.sum(), cohort)
             return np.asarray(combined, changes.dtype).reshape(changes.shape[1:])
 
@@ -77,9 +90,18 @@ class RunningRule:
         return {key: np.array(value) for key, value in self._aggregator.state.items()}
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
-        vars(self._aggregator)["state"] = {
-            key: value.copy() if value.ndim else value.item() for key, value in saved.items()
-        }
+        restore_state(self._aggregator, saved)
+
+    def _seeded(self, method: str, round: int) -> AbstractContextManager[None]:
+        if self._seed is None:
+            return nullcontext()
+        return seeded_globals(self._seed, round, _METHODS.index(method))
+
+
+def restore_state(aggregator: Aggregator, saved: Mapping[str, NDArray[Any]]) -> None:
+    vars(aggregator)["state"] = {
+        key: value.copy() if value.ndim else value.item() for key, value in saved.items()
+    }
 
 
 def attributes_of(rule: object) -> dict[str, str]:

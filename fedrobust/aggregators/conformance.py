@@ -34,6 +34,7 @@ def check_aggregator(aggregator: Aggregator, seed: int = 0) -> None:
 class _Trial:
     def __init__(self, aggregator: Aggregator, seed: int) -> None:
         self._aggregator, self.random = aggregator, np.random.default_rng(seed)
+        self._seed = seed
         self._sizes = self.random.integers(1, 500, USERS)
         self._sizes[:4] = self._sizes[0]
         self._updates = self.random.normal(size=(USERS, PARAMETERS)).astype(np.float32)
@@ -44,7 +45,7 @@ class _Trial:
 
     def start(self) -> RunningRule:
         population = Population(np.arange(USERS), self._sizes)
-        return RunningRule(copy.deepcopy(self._aggregator), population)
+        return RunningRule(copy.deepcopy(self._aggregator), population, self._seed)
 
     def cohort(self, users: np.ndarray, losses: Vector, round: int = 1) -> Cohort:
         told = losses if self._aggregator.needs_losses else np.empty(0)

@@ -5,23 +5,24 @@ Statistical Rates".
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
+from numpy.typing import NDArray
 
-from fedrobust.aggregators.base import Cohort, Updates, Vector
+from fedrobust.aggregators.base import Cohort, Population, Updates, Vector
 from fedrobust.aggregators.fedavg import FedAvg
-from fedrobust.aggregators.spectral import ROUNDING
+from fedrobust.aggregators.ranks import ROUNDING, rank_average, weighted_median
 from fedrobust.errors import require_between
 
-NUMBERS_IN_CACHE = 1 << 16
+FEWEST_USERS_TO_TRIM = 3
 
 
 @dataclass
 class Median(FedAvg):
     """Move each parameter by the median of its users' changes.
 
+    >>> import numpy as np
     >>> updates, weights = np.array([[1.0], [2.0], [90.0]]), np.full(3, 1 / 3)
     >>> Median().combine(updates, weights, Cohort([0, 1, 2], [5, 5, 5], [], round=1))
     array([2.])
@@ -30,19 +31,17 @@ class Median(FedAvg):
     weighting: str = "equal"
 
     def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
-        def weight_of_lowest(share: Vector) -> Vector:
-            # Where the halves meet between two users, each gives half.
-            return ((share > 0.5 - ROUNDING) / 2) + ((share > 0.5 + ROUNDING) / 2)
-
-        return _rank_average(updates, weights, weight_of_lowest)
+        return weighted_median(updates, weights)
 
 
 @dataclass
 class TrimmedMean(FedAvg):
     """Average each parameter's changes without the fraction `trim` at either end.
 
-    The fraction is rounded down to a whole number of average users.
+    The fraction is rounded down to a whole number of average users. In a run it is at least one
+    user, unless `trim` is 0.
 
+    >>> import numpy as np
     >>> updates, weights = np.array([[-90.0], [1.0], [2.0], [90.0]]), np.full(4, 0.25)
     >>> TrimmedMean(trim=0.3).combine(updates, weights, Cohort(range(4), [5] * 4, [], round=1))
     array([1.5])
@@ -55,25 +54,33 @@ class TrimmedMean(FedAvg):
         super().__post_init__()
         require_between("trim", self.trim, 0, 0.499)
 
+    def setup(self, population: Population) -> None:
+        # In the state, so that a run which began without this minimum resumes without it.
+        self.state.setdefault("fewest_trimmed", 1)
+
     def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
-        cut = math.floor(self.trim * len(weights) + ROUNDING) / len(weights)
+        if self.trim and not self._users_trimmed(len(weights)):
+            self.state["untrimmed_cohort"] = len(weights)
+        return self._trimmed_mean(updates, weights)
+
+    def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> Vector:
+        return self._trimmed_mean(changes, weights)
+
+    def caveat(self) -> str | None:
+        if users := self.state.get("untrimmed_cohort"):
+            return f"trimmed nobody in a round in which only {users} trained; use a larger cohort"
+        return None
+
+    def _users_trimmed(self, users: int) -> int:
+        can_trim = self.trim > 0 and users >= FEWEST_USERS_TO_TRIM
+        fewest = self.state.get("fewest_trimmed", 0) if can_trim else 0
+        return max(math.floor(self.trim * users + ROUNDING), fewest)
+
+    def _trimmed_mean(self, rows: NDArray[Any], weights: Vector) -> NDArray[Any]:
+        cut = self._users_trimmed(len(weights)) / len(weights)
 
         def weight_of_lowest(share: Vector) -> Vector:
             # The margin keeps rounding from letting in a sliver of a huge outlier.
             return ((share - cut - ROUNDING) / (1 - 2 * cut - 2 * ROUNDING)).clip(0, 1)
 
-        return _rank_average(updates, weights, weight_of_lowest)
-
-
-def _rank_average(
-    updates: Updates, weights: Vector, weight_of_lowest: Callable[[Vector], Vector]
-) -> Updates:
-    """Average each column, giving its lowest share t of the weight `weight_of_lowest(t)`."""
-    equal, parts = np.ptp(weights) == 0, []
-    for block in np.array_split(updates, 1 + updates.size // NUMBERS_IN_CACHE, axis=1):
-        columns = np.ascontiguousarray(block.T)
-        # Sorting values is several times as fast as sorting their positions.
-        ranked_weights = weights if equal else weights[columns.argsort()]
-        factors = np.diff(weight_of_lowest(ranked_weights.cumsum(axis=-1)), prepend=0)
-        parts.append(np.vecdot(np.sort(columns), factors.astype(updates.dtype)))
-    return np.concatenate(parts)
+        return rank_average(rows, weights, weight_of_lowest)

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedrobust.aggregators.base import Cohort, Updates, Vector, WeightedRule
 from fedrobust.errors import require_between
 
 SMALLEST_LOSS = 1e-10
+# A step below this share of the weighted mean of the changes is said aloud.
+VANISHING_STEP = 0.05
 
 
 @dataclass
@@ -37,7 +40,26 @@ class QFedAvg(WeightedRule):
 
     def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
         curvatures = self.q * np.vecdot(updates, updates) / (cohort.lr * _positive_losses(cohort))
-        return (weights / (1 + weights @ curvatures)).astype(updates.dtype) @ updates
+        divisor = 1 + weights @ curvatures
+        self.state["steps"] = self.state.get("steps", 0) + 1
+        self.state["sum_of_factors"] = self.state.get("sum_of_factors", 0) + float(1 / divisor)
+        return (weights / divisor).astype(updates.dtype) @ updates
+
+    def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> ArrayLike:
+        if type(self).combine is QFedAvg.combine:
+            return weights @ changes
+        return super().combine_buffers(changes, weights, cohort)
+
+    def caveat(self) -> str | None:
+        steps, total = self.state.get("steps", 0), self.state.get("sum_of_factors", 0)
+        if not total < VANISHING_STEP * steps:
+            return None
+        divisor = steps / max(total, np.finfo(float).tiny)
+        return (
+            f"q-FedAvg's step has averaged 1/{divisor:,.0f} of FedAvg's, so the model moves "
+            f"little; q={self.q / (divisor - 1):.1g} would give about half, and tilted favours "
+            "high losses at the full step"
+        )
 
 
 def _positive_losses(cohort: Cohort) -> Vector:

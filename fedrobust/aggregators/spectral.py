@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
+from fedrobust.aggregators.ranks import ROUNDING
 from fedrobust.errors import require_between, require_positive
-
-# A cumulative sum of shares is off by about this much.
-ROUNDING = 1e-12
 
 
 def spectral_weights(

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
-from fedrobust.aggregators.spectral import ROUNDING, spectral_weights
+from fedrobust.aggregators.ranks import ROUNDING
+from fedrobust.aggregators.spectral import spectral_weights
 from fedrobust.errors import InputError, require_between, require_choice, require_positive
 
 

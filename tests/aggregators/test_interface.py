@@ -75,6 +75,9 @@ def test_combine_gets_each_users_own_update():
             )
             return sum(weight * update for weight, update in zip(weights, updates, strict=True))
 
+        def combine_buffers(self, changes, weights, cohort):
+            return weights @ changes
+
     normalised = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3))
     for model in ("mlp", nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 3)), normalised):
         ours, summed = (
@@ -128,5 +131,11 @@ def test_every_built_in_trains_batchnorm_and_dropout_under_server_adam(name):
     assert result.users["loss"][trained].mean() < first.users["loss"][trained].mean() / 2
     by_user = data.features.reshape(8, 20, 6)[first.weights["user"]]
     shares, layer = first.weights["weight"], rounds[0].model[0]
-    assert layer.running_mean.numpy() == pytest.approx(shares @ by_user.mean(1), abs=1e-5)
-    assert layer.running_var.numpy() == pytest.approx(shares @ by_user.var(1, ddof=1), abs=1e-5)
+    for statistic, own in (
+        (layer.running_mean, by_user.mean(1)),
+        (layer.running_var, by_user.var(1, ddof=1)),
+    ):
+        # Of four users, the median and the trimmed mean both average the middle two.
+        is_robust = name in ("median", "trimmed-mean")
+        wanted = np.median(own[shares > 0], axis=0) if is_robust else shares @ own
+        assert statistic.numpy() == pytest.approx(wanted, abs=1e-5)
