@@ -29,7 +29,7 @@ def fingerprint(value: Any, seen: set[int] | None = None) -> str:
     elif (torch := sys.modules.get("torch")) and torch.is_tensor(value):
         return fingerprint(value.detach().cpu().double().numpy())
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return _hashed(repr((value.shape, value.dtype)).encode() + value.tobytes())
+        return hashed(repr((value.shape, value.dtype)).encode() + value.tobytes())
     else:
         # `seen` holds the objects above this one, which it may refer back to.
         above = (seen or set()) | {id(value)}
@@ -37,7 +37,7 @@ def fingerprint(value: Any, seen: set[int] | None = None) -> str:
         parts = [fingerprint(part, above) for part in below if id(part) not in above]
         name = getattr(value, "__name__", type(value).__name__)
         text = f"{name}({', '.join(sorted(parts) if isinstance(value, Set | Mapping) else parts)})"
-    return text if len(text) <= LONGEST else _hashed(text.encode())
+    return text if len(text) <= LONGEST else hashed(text.encode())
 
 
 def _parts(value: Any) -> list[Any]:
@@ -66,5 +66,5 @@ def _parts(value: Any) -> list[Any]:
     return [getattr(value, "__dict__", {}) | slots]
 
 
-def _hashed(content: bytes) -> str:
+def hashed(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]

@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from fedrobust.code_fingerprints import code_fingerprint
 from fedrobust.data.federation import Federation
 from fedrobust.fingerprints import fingerprint
-from fedrobust.models.building import Model, name_of
+from fedrobust.models.building import Model, name_of, seeded_initialization
 from fedrobust.objectives.loss import LossFunction
 from fedrobust.settings import MODELS
+from fedrobust.user_code import load_definition
 
 
 def identity(
@@ -25,4 +27,13 @@ def identity(
         # A reference network's follows from the seed, but its last bits vary with the processor.
         "initial_model": None if is_built_in else fingerprint([layers, module.state_dict()]),
         "loss": loss and f"{name_of(loss)} {fingerprint(loss)}",
+        "model_code": None if is_built_in else model_code(model, module),
+        "loss_code": code_fingerprint(loss),
     }
+
+
+def model_code(model: Model, module: nn.Module) -> str | None:
+    """Cover the factory too: not all that it chooses shows in the module's layers."""
+    with seeded_initialization(0):  # a file may draw constants as it runs
+        factory = load_definition(model) if isinstance(model, str) and ".py" in model else model
+        return code_fingerprint([module, None if isinstance(factory, nn.Module) else factory])
