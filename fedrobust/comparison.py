@@ -1,6 +1,5 @@
 """`fedrobust run`: every strategy with every seed, into one run folder and one table."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -13,6 +12,7 @@ from fedrobust.data.sources import load
 from fedrobust.errors import FedrobustError, InputError
 from fedrobust.planning import Run, plan_runs
 from fedrobust.presets import preset_settings
+from fedrobust.results.default_folder import named_or_new_folder
 from fedrobust.settings import MODELS, Settings
 from fedrobust.strategies import Spec
 from fedrobust.terminal import notices
@@ -59,8 +59,11 @@ def compare(
     options, reading = Options.separate(given)
     if not cluster_address(options.ray_address):
         resolve_device(options.device)
-    folder = RunFolder(out or Path("runs", time.strftime("%Y%m%d-%H%M%S")), resume)
-    with folder, _saying_how_to_resume(folder):
+    with (
+        named_or_new_folder(out) as path,
+        RunFolder(path, resume) as folder,
+        _saying_how_to_resume(folder),
+    ):
         federation = femnist_or_stand_in(reading) if data is None else load(data, **reading)
         model = model or default_model(federation.example_shape)
         tuned = model.lower() in MODELS and federation.features.dtype == "uint8"
@@ -98,4 +101,5 @@ def _listed(failures: list["Failure"]) -> str:
     for strategy, seed, error in failures:
         runs.setdefault(error, []).append(f"{strategy}, seed {seed}")
     lines = (f"{'; '.join(names)}: {error}" for error, names in runs.items())
-    return "\n".join([f"{len(failures)} run{'s' * (len(failures) > 1)} failed", *lines])
+    count = "1 run" if len(failures) == 1 else f"{len(failures)} runs"
+    return "\n".join([f"{count} failed", *lines])

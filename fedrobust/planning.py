@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fedrobust.aggregators.base import Aggregator
 from fedrobust.errors import InputError
 from fedrobust.settings import DEFAULT_COHORT, Settings, make_settings
-from fedrobust.strategies import OWN_SETTINGS, Rule, Spec, checked_rule, describe
+from fedrobust.strategies import OWN_SETTINGS, Rule, Spec, checked_rule, describe, method_of
 
 MOST_RUNS = 10_000
 
@@ -39,15 +39,12 @@ def plan_runs(
     for strategy in strategies:
         given = Spec(strategy) if isinstance(strategy, str) else strategy
         spec = given if isinstance(given, Spec) else None
-        label = spec.text if spec else describe(checked_rule(strategy))
         keys = [key for key in vary if (spec.is_open(key) if spec else key in OWN_SETTINGS)]
         unused -= set(keys)
         for values in itertools.product(*(vary[key] for key in keys)):
             changes = dict(zip(keys, values, strict=True))
-            name = _labelled(label, changes)
-            if not spec and name in variants:
-                name += f" #{len(variants) + 1}"
-            variants[name] = spec.build(**changes) if spec else (checked_rule(strategy), changes)
+            variant = spec.build(**changes) if spec else (checked_rule(strategy), changes)
+            variants[_label(spec, variant[0], changes, variants)] = variant
     if unused:
         raise InputError(f"no strategy has a parameter {min(unused)!r} left open to vary")
 
@@ -80,6 +77,17 @@ def with_cohort(run: Run, default: int | None, training_users: int) -> Run:
     return run._replace(settings=replace(run.settings, users_per_round=size))
 
 
-def _labelled(label: str, changes: Mapping[str, Any]) -> str:
-    added = ",".join(f"{key}={value}" for key, value in changes.items())
-    return f"{label}{',' if '=' in label else ':'}{added}" if added else label
+def _label(
+    spec: Spec | None,
+    rule: Rule,
+    changes: Mapping[str, Any],
+    taken: Mapping[str, tuple[Rule, dict[str, Any]]],
+) -> str:
+    """Name a variant. Reports have a row for each name, and folders resume by it."""
+    label = spec.text if spec else describe(rule)
+    if changes:
+        label += "," if "=" in label else ":"
+        label += ",".join(f"{key}={value}" for key, value in changes.items())
+    if label not in taken or (spec and method_of(rule) == method_of(taken[label][0])):
+        return label
+    return f"{label} #{len(taken) + 1}"

@@ -1,11 +1,12 @@
 """Carries out a list of runs, keeping their checkpoints, and lets none take the others down."""
 
+import copy
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,9 @@ import numpy as np
 from rich.progress import MofNCompleteColumn, TaskID
 from torch import nn
 
-from fedrobust.aggregators.calls import parameters_of
+from fedrobust.aggregators.base import Aggregator
+from fedrobust.aggregators.calls import restore_state
+from fedrobust.aggregators.coordinatewise import FEWEST_USERS_TO_TRIM, TrimmedMean
 from fedrobust.assessment import Assessment
 from fedrobust.data.federation import Federation
 from fedrobust.errors import DivergedError, FedrobustError, InputError
@@ -25,8 +28,10 @@ from fedrobust.prediction import Interface
 from fedrobust.results.checkpoint import Arrays, as_array, as_facts, joined, section
 from fedrobust.results.folder import LOGS, RunFiles, RunFolder
 from fedrobust.results.result import Failure, Outcome, Result
+from fedrobust.results.rows import by_strategy, no_better_than_constant
 from fedrobust.results.tensorboard import log_rounds
 from fedrobust.runtime.workers import Handler, Workers
+from fedrobust.strategies import method_of
 from fedrobust.terminal import notices, progress_bar
 
 SECONDS_BETWEEN_CHECKPOINTS = 1.0
@@ -100,10 +105,17 @@ class Runner:
         self._bar = progress_bar(MofNCompleteColumn(), visible=progress)
         self._lines: dict[Task, TaskID] = {}
         self._path_is_known = not progress
+        self._warned: set[str] = set()
+        is_format_1 = bool(folder and folder.begun and folder.begun.get("format") == 1)
+        for task in tasks:
+            task.run = _as_in_format_1(task.run) if is_format_1 else _able_to_trim(task.run)
         if folder:
-            self._files = dict(
-                zip(tasks, folder.adopt(shared, [*map(_config, tasks)]), strict=True)
-            )
+            configs = [_config(task) for task in tasks]
+            names = folder.saved_names(configs)
+            for task, config in zip(tasks, configs, strict=True):
+                config["strategy"] = names.get(task.run.label, task.run.label)
+                task.run = task.run._replace(label=config["strategy"])
+            self._files = dict(zip(tasks, folder.adopt(shared, configs), strict=True))
             for task, files in self._files.items():
                 task.shards, task.checkpoint = files.shards, files.load()
                 if assess:
@@ -153,6 +165,13 @@ class Runner:
                         (queue.append if len(queue) < len(workers) else queue.appendleft)(task)
 
     def summarize(self, provenance: dict[str, Any]) -> None:
+        runs = by_strategy(result.summary for result in self.outcome.results)
+        for line in no_better_than_constant(runs):
+            notices.print(line, style="yellow")
+        if self._folder and any(
+            self._files[task].was_finished and task not in self._earlier for task in self.pending
+        ):
+            return  # until it is trained again, the summary has that run's only record
         if self._folder and (self._results or (self._failures and self._folder.has_checkpoints)):
             results = {
                 self._files[task].name: self._results.get(task)
@@ -168,14 +187,15 @@ class Runner:
             from fedrobust.report.samples import save_worst_images
             from fedrobust.report.study import read_study
 
-            if data:
-                save_worst_images(data, self._results.values(), self._folder.path)
+            save_worst_images(data, self._results.values(), self._folder.path)
             write_report(read_study([self._folder.path]), self._folder.path)
 
     def _pick_up(self, task: Task) -> None:
         rounds = task.run.settings.rounds
         if earlier := section(task.checkpoint, "earlier"):
             self._earlier[task] = earlier
+        if not task.checkpoint and self._files[task].was_finished:
+            notices.print(f"{task.name} has lost its checkpoint, so it is trained again")
         if "failure" in task.checkpoint:
             self._failures[task] = Failure(**as_facts(task.checkpoint["failure"]))
         elif "summary" in task.checkpoint:
@@ -188,6 +208,12 @@ class Runner:
 
     def _keep(self, task: Task, checkpoint: Arrays, since: float) -> None:
         first_round, task.checkpoint = task.rounds_done + 1, checkpoint
+        if caveat := _caveat(task.run, checkpoint):
+            self._warn_once(task, caveat)
+            if "summary" in checkpoint:
+                checkpoint["summary"] = as_array(
+                    as_facts(checkpoint["summary"]) | {"caveat": caveat}
+                )
         if self._folder:
             if self._tensorboard:
                 logs = self._folder.path / LOGS / self._files[task].path.name
@@ -233,6 +259,11 @@ class Runner:
                 kept = task.checkpoint | joined(earlier=self._earlier.get(task, {}))
                 self._files[task].save(kept | {"failure": as_array(failure._asdict())})
 
+    def _warn_once(self, task: Task, caveat: str) -> None:
+        if task.run.label not in self._warned:
+            notices.print(f"{task.run.label}: {caveat}", style="yellow")
+        self._warned.add(task.run.label)
+
     def _announce(self, path: str) -> None:
         if not self._path_is_known:
             notices.print(f"Training path: {path}")
@@ -248,12 +279,40 @@ class Runner:
         self._bar.update(self._lines[task], completed=rounds)
 
 
+def _caveat(run: Run, checkpoint: Arrays) -> str | None:
+    if not isinstance(run.rule, Aggregator):
+        return None
+    rule = copy.copy(run.rule)
+    if saved := section(section(checkpoint, "strategy"), "rule"):  # a worker may have trained it
+        restore_state(rule, saved)
+    return rule.caveat()
+
+
+def _able_to_trim(run: Run) -> Run:
+    users = run.settings.users_per_round or FEWEST_USERS_TO_TRIM
+    if isinstance(run.rule, TrimmedMean) and run.rule.trim and users < FEWEST_USERS_TO_TRIM:
+        raise InputError(
+            f"{run.label} can trim nobody in a cohort of {users}; "
+            f"use at least {FEWEST_USERS_TO_TRIM} users a round, or fedavg"
+        )
+    return run
+
+
+def _as_in_format_1(run: Run) -> Run:
+    """Let runs that are added to such a folder trim as those in it did."""
+    if type(run.rule) is not TrimmedMean:
+        return run
+    rule = replace(run.rule)
+    rule.state["fewest_trimmed"] = 0
+    return run._replace(rule=rule)
+
+
 def _config(task: Task) -> dict[str, Any]:
     label, rule, settings = task.run
     return {
         "strategy": label,
         "seed": settings.seed,
-        "rule": {"the rule": type(rule).__name__} | parameters_of(rule),
+        "rule": method_of(rule),
         "settings": asdict(settings),
         "shards": task.shards,
     }

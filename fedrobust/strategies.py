@@ -5,10 +5,13 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
+
+import numpy as np
 
 from fedrobust.aggregators.afl import AFL
 from fedrobust.aggregators.base import Aggregator
+from fedrobust.aggregators.calls import parameters_of
 from fedrobust.aggregators.chi_square import ChiSquareBall, ChiSquarePenalty
 from fedrobust.aggregators.coordinatewise import Median, TrimmedMean
 from fedrobust.aggregators.fedavg import FedAvg
@@ -18,7 +21,9 @@ from fedrobust.aggregators.spectral import ExponentialSpectral, Extremile
 from fedrobust.aggregators.superquantile import Superquantile
 from fedrobust.aggregators.tilted import Tilted
 from fedrobust.assignments import parse_assignments, require_keywords
+from fedrobust.code_fingerprints import code_fingerprint
 from fedrobust.errors import InputError, blaming
+from fedrobust.fingerprints import fingerprint, hashed
 from fedrobust.presets import TUNED_RULES
 from fedrobust.settings import Settings
 from fedrobust.user_code import IN_FILE, load_definition
@@ -27,6 +32,9 @@ if TYPE_CHECKING:
     from flwr.serverapp.strategy import Strategy
 
 Rule: TypeAlias = "Aggregator | Strategy"
+LONGEST_VALUE = 30
+DIGEST_LENGTH = 6
+_PLAIN = int | float | str | np.generic
 
 
 class Recipe(NamedTuple):
@@ -95,10 +103,14 @@ class Spec:
         return Recipe(checked_rule(rule), changes | settings)
 
 
-def checked_rule(rule: object) -> Rule:
+def is_rule(value: object) -> TypeGuard[Rule]:
     # Whoever has a Flower strategy has imported this.
     flower = sys.modules.get("flwr.serverapp.strategy")
-    if isinstance(rule, Aggregator) or (flower and isinstance(rule, flower.Strategy)):
+    return isinstance(value, Aggregator) or bool(flower and isinstance(value, flower.Strategy))
+
+
+def checked_rule(rule: object) -> Rule:
+    if is_rule(rule):
         return rule
     raise InputError(
         "a strategy must be an instance of fedrobust.Aggregator or of a class in "
@@ -107,12 +119,22 @@ def checked_rule(rule: object) -> Rule:
 
 
 def describe(rule: Rule) -> str:
-    """Return a rule's name, and those of its constructor's plain values that it still has."""
+    """Return a rule's name and its parameters, with a digest of those too long to show.
+
+    >>> describe(Tilted(2))
+    'tilted:tilt=2,weighting=size'
+    """
     names: dict[object, str] = {built: name for name, built in BUILT_IN.items()}
-    own = "" if isinstance(rule, Aggregator) else "flower."
-    values = {key: getattr(rule, key, None) for key in inspect.signature(type(rule)).parameters}
-    plain = (f"{k}={v}" for k, v in values.items() if isinstance(v, int | float | str))
-    return f"{names.get(type(rule), own + type(rule).__name__)}:{','.join(plain)}".rstrip(":")
+    prefix = "" if isinstance(rule, Aggregator) else "flower."
+    name = names.get(type(rule), prefix + type(rule).__name__)
+    parameters = ",".join(f"{key}={text}" for key, text in _parameters(rule).items())
+    return f"{name}:{parameters}" if parameters else name
+
+
+def method_of(rule: Rule) -> dict[str, str | None]:
+    """Return all that makes two rules of one name the same method."""
+    code = code_fingerprint(rule, with_values=False)
+    return {"the rule": type(rule).__name__, "the code": code} | parameters_of(rule)
 
 
 def print_strategies() -> None:
@@ -140,3 +162,39 @@ def _named(name: str) -> Callable[..., Any]:
             "or give flower.ClassName or path/to/file.py:ClassName"
         )
     return BUILT_IN[key]
+
+
+def _parameters(rule: Rule) -> dict[str, str]:
+    signature = inspect.signature(type(rule)).parameters
+    unshown, shown, all_are_kept = parameters_of(rule), {}, True
+    for key, parameter in signature.items():
+        attribute = next((it for it in (key, f"_{key}") if hasattr(rule, it)), None)
+        if attribute is None:
+            all_are_kept = False
+            continue
+        unshown.pop(attribute, None)
+        value = getattr(rule, attribute)
+        # Flower's functions that average metrics have no part in training.
+        if key.endswith("metrics_aggr_fn") or value is parameter.default is None:
+            continue
+        if isinstance(value, _PLAIN) or value is not parameter.default:
+            shown[key] = _text(value)
+    if unshown and not all_are_kept:
+        shown["rest"] = _digest(fingerprint(unshown))
+    return shown
+
+
+def _text(value: Any) -> str:
+    if value is None or isinstance(value, _PLAIN):
+        return str(value)
+    if is_rule(value):
+        return f"({describe(value)})"
+    if isinstance(value, list | tuple) and all(isinstance(it, _PLAIN) for it in value):
+        listed = f"[{','.join(map(str, value))}]"
+        if len(listed) <= LONGEST_VALUE:
+            return listed
+    return _digest(f"{fingerprint(value)} {code_fingerprint(value)}")
+
+
+def _digest(text: str) -> str:
+    return hashed(text.encode())[:DIGEST_LENGTH]

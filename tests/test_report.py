@@ -9,10 +9,11 @@ from scipy import stats
 
 import fedrobust as fr
 from fedrobust.cli import main
-from fedrobust.report.differences import paired_differences
+from fedrobust.report.differences import paired_difference
 from fedrobust.report.figures import FIGURES
-from fedrobust.report.study import Record, read_study
-from fedrobust.results.statistics import error_statistics
+from fedrobust.report.study import read_study
+from fedrobust.results.default_folder import named_or_new_folder
+from fedrobust.results.table import print_outcome
 from tests.helpers import handwriting, quietly, random_federation
 
 NASTY = ["<b>x</b>", "=1+1", r"a|b_$\x$&%", "'quoted", "[link](x)", "@漢字", "<script>", "-5"]
@@ -37,6 +38,7 @@ def test_the_report_is_whole_and_users_text_stays_text(tmp_path):
         arrays["images"][:, None], arrays["labels"], np.array(NASTY)[arrays["writer"]], "<i>set</i>"
     )
     options = {"rounds": 4, "split": "within", "evaluate_every": 1, "lr": 1e-3, "progress": False}
+    options["save_examples"] = True
     fr.sweep(data, "linear", vary={"theta": [0.2, 0.7]}, seeds=[1, 2], out=tmp_path, **options)
     assert main(["report", str(tmp_path)]) == 0
 
@@ -59,28 +61,123 @@ def test_the_report_is_whole_and_users_text_stays_text(tmp_path):
     assert f"| fedavg | 2 | {np.mean(means):.2f}±{np.std(means, ddof=1):.2f} |" in markdown
 
 
-def record(errors):
-    return Record(error_statistics(errors), np.arange(len(errors)), None, errors, {}, {})
-
-
 def test_intervals_over_seeds_are_those_of_a_paired_t_test():
-    errors = np.random.default_rng(0).beta(2, 9, (4, 2, 50))
-    (ours,) = paired_differences([(record(a), record(b)) for a, b in errors], ["p90_error"])
-    before, after = np.percentile(errors, 90, axis=2).T
-    assert ours[1:] == pytest.approx(tuple(stats.ttest_rel(after, before).confidence_interval()))
+    before, after = np.random.default_rng(0).beta(2, 9, (2, 4))
+    wanted = stats.ttest_rel(after, before).confidence_interval()
+    assert paired_difference(before, after).interval == pytest.approx(tuple(wanted))
+    assert paired_difference([0.5], [0.1]) == (-0.4, None)
+    assert paired_difference([0.5] * 6, [0.1] * 6).is_real
+    assert not paired_difference([0.1 + 0.2] * 9, [0.3] * 9).is_real
 
 
-@pytest.mark.parametrize("users", [300, 20_000])
-def test_with_one_seed_the_interval_of_the_mean_is_that_of_a_paired_t_test_over_users(users):
-    random = np.random.default_rng(0)
-    before = random.beta(2, 9, users)
-    after = before + random.normal(-0.01, 0.02, users)
-    (ours,) = paired_differences([(record(before), record(after))], ["mean_error"])
-    low, high = stats.ttest_rel(after, before).confidence_interval()
-    assert ours[1:] == pytest.approx((low, high), abs=0.05 * (high - low))
-    assert not ours.is_noise
-    (few,) = paired_differences([(record(before[:4]), record(before[:4] - 0.1))], ["mean_error"])
-    assert few.is_noise
+@pytest.mark.parametrize("seeds", [1, 2, 3, 5, 8])
+@pytest.mark.parametrize("examples", [1, 3, 10, 1000])
+def test_luck_is_seldom_called_real_however_coarse_the_errors(seeds, examples):
+    pairs = np.random.default_rng(0).binomial(examples, 0.4, (1500, 2, seeds)) / examples
+    assert np.mean([paired_difference(*pair).is_real for pair in pairs]) <= 0.07
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr("fedrobust.report.page.FIGURES", {})  # only to save time
+
+
+def table_rows(folder):
+    lines = (folder / "tables.md").read_text().splitlines()
+    return [line.strip("| ").split(" | ") for line in lines if line.startswith("| ")]
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_model_that_learns_nothing_is_called_no_better_than_a_constant(tmp_path, capsys):
+    x, rows = np.random.default_rng(0).normal(size=(1000, 3)), np.arange(1000)
+    rare = fr.Federation.from_arrays(x, rows % 25 == 0, rows // 25)
+    outcome = fr.sweep(
+        rare, "mlp", ["fedavg", "tilted"], rounds=9, lr=1, out=tmp_path, progress=False
+    )
+    verdict = "tilted is no better than a constant prediction: its error in % is 4.00"
+    assert verdict in capsys.readouterr().err
+    print_outcome(outcome, tmp_path)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert verdict in printed
+    assert "constant prediction 4.00 4.00 4.00 4.00" in printed
+    assert main(["report", str(tmp_path)]) == 0
+    assert ["constant prediction", "1", *["4.00"] * 4] in table_rows(tmp_path)
+    assert ["tilted", "1", *["+0.00"] * 3, "0% / 0%"] in table_rows(tmp_path)  # and no verdict
+    for name in ("report.html", "tables.md", "tables.tex"):
+        assert verdict in (tmp_path / name).read_text().replace("\\%", "%")
+    quietly(fr.Federation.from_arrays(x, x[:, 0] > 0, rows // 25), rounds=9)
+    assert "no better" not in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_few_sites_lead_and_attacks_and_fairness_follow(tmp_path, capsys):
+    x, sites = np.random.default_rng(0).normal(size=(120, 3)), np.repeat(["a", "b", "c"], 40)
+    data = fr.Federation.from_arrays(x, x[:, 0] > 0, sites, sensitive=x[:, 1] > 0)
+    options = {"attacks": ["fgsm:epsilon=0.5"], "rounds": 2, "out": tmp_path, "progress": False}
+    outcome = fr.sweep(data, "linear", ["fedavg", "tilted"], **options)
+    assert main(["report", str(tmp_path)]) == 0
+    errors = [it.users["error"][it.users["split"] == "test"] for it in outcome.results]
+    errors = 100 * np.array([*errors, [*outcome.results[0].summary["constant"]["errors"].values()]])
+    cells = [*errors.T, errors.mean(1), errors.max(1)]
+    wanted = [
+        [site, *(f"{it:.2f}" for it in row)]
+        for site, row in zip(["a", "b", "c", "mean", "worst"], cells, strict=True)
+    ]
+    rows = table_rows(tmp_path)
+    assert rows[:6] == [["site", "fedavg", "tilted", "constant prediction"], *wanted]
+    print_outcome(outcome, tmp_path)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert " ".join(cell for row in wanted for cell in row) in printed
+    assert "p90" not in printed + str(rows)
+
+    summary = outcome.results[1].summary
+    attacked, fairness = summary["attacks"]["fgsm:epsilon=0.5"], summary["fairness"]
+    for cell in (f"{100 * attacked['mean_error']:.2f}", f"{fairness['p_percent']:.1f}"):
+        assert ["tilted", "1", cell] in [row[:3] for row in rows]
+        assert cell in Page(tmp_path / "report.html").text
+
+
+def test_images_are_kept_only_while_they_are_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedrobust.report.page.FIGURES", {"images": FIGURES["images"]})
+    arrays = handwriting(8)
+    data = fr.Federation.from_arrays(arrays["images"][:, None], arrays["labels"], arrays["writer"])
+
+    def traces():
+        files = [it.name for it in tmp_path.rglob("*") if it.stem in ("images", "worst_users")]
+        return sorted(files), "<img" in (tmp_path / "report.html").read_text()
+
+    quietly(data, out=tmp_path)
+    assert traces() == ([], False)
+    quietly(data, out=tmp_path, resume=True, save_examples=True)
+    main(["report", str(tmp_path)])
+    assert traces() == (["images.png", "images.svg", "worst_users.npz"], True)
+    saved = dict(np.load(tmp_path / "worst_users.npz"))
+    quietly(data, out=tmp_path, resume=True)
+    assert traces() == ([], False)
+
+    del saved["allowed"]  # as format 1 saved them, unasked
+    np.savez(tmp_path / "worst_users.npz", **saved)
+    main(["report", str(tmp_path)])
+    assert traces() == (["worst_users.npz"], False)
+
+
+def test_one_name_for_different_code_is_not_one_row(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedrobust.runner.Runner.report", lambda *_: None)  # only to save time
+    monkeypatch.chdir(tmp_path)
+    rules = [lambda _, it: it.sizes, lambda _, it: it.sizes, lambda _, it: it.losses]
+    for seed, (out, weights) in enumerate(zip("abc", rules, strict=True)):
+        rule = type("Mine", (fr.Aggregator,), {"weights": weights})()
+        quietly(random_federation([9] * 8), aggregator=rule, out=out, seed=seed)
+    assert list(read_study([*map(Path, "abc")]).runs) == ["Mine (a, b)", "Mine (c)"]
+
+
+def test_commands_of_one_second_get_folders_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("time.strftime", lambda _: "now")
+    with named_or_new_folder(None) as first, named_or_new_folder(None) as second:
+        assert (first.name, second.name) == ("now", "now-2")
+        (second / "result").touch()
+    assert list(Path("runs").iterdir()) == [second]
 
 
 def test_folders_are_pooled_only_where_their_runs_are_alike(tmp_path, monkeypatch, capsys):

@@ -139,11 +139,31 @@ def test_other_weights_and_parameters_under_any_name_are_noticed():
     quietly(DATA, out="o", resume=True, **options | {"aggregator": Top(5), "loss": smoothed(0.1)})
     for change, message in (
         ({"model": nn.Linear(6, 3)}, "initial_model was"),
-        ({"aggregator": Top(6)}, r"_limits of Top, seed 0 was list\(5\)"),
+        ({"aggregator": Top(6)}, r"holds Top:rest=\w+, seed 0, which is not among"),
         ({"loss": smoothed(0.2)}, "loss was"),
     ):
         with pytest.raises(fr.InputError, match=message):
             quietly(DATA, out="o", resume=True, **options | change)
+
+
+def test_a_run_whose_checkpoint_is_deleted_stays_in_the_summary(monkeypatch):
+    def sweep(*strategies):
+        fr.sweep(DATA, "linear", strategies, rounds=3, out="o", progress=False)
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    sweep("fedavg", "tilted")
+    before = Path("o/users.csv").read_bytes()
+    next(Path("o").glob("runs/02*/checkpoint.npz")).unlink()
+    with pytest.raises(fr.InputError, match="holds tilted, seed 0"):
+        sweep("fedavg", "minmax")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr("fedrobust.runner.Runner._show_round", stop)
+        sweep("fedavg", "tilted")
+    assert Path("o/users.csv").read_bytes() == before
+    sweep("fedavg", "tilted")
+    assert (Path("o/users.csv").read_bytes(), len(list(Path("o/runs").iterdir()))) == (before, 2)
 
 
 def snapshot(folder):

@@ -1,50 +1,38 @@
-"""Paired confidence intervals for the difference between a strategy and the baseline."""
+"""Paired confidence intervals, over seeds, for a strategy's difference from the baseline."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from fedrobust.report.study import Record
-from fedrobust.results.statistics import statistics_of_rows
+from fedrobust.results.statistics import TOLERANCE
 
 CONFIDENCE = 0.95
-RESAMPLES = 1000
-MOST_USERS_RESAMPLED = 2000
-# With fewer, resampling gives intervals that are far too narrow.
-FEWEST_USERS_RESAMPLED = 10
 
 
 class Difference(NamedTuple):
+    """`interval` is None where the seeds cannot tell how large luck is."""
+
     estimate: float
-    low: float
-    high: float
+    interval: tuple[float, float] | None
 
     @property
-    def is_noise(self) -> bool:
-        return bool(self.low <= 0 <= self.high)
+    def is_real(self) -> bool:
+        return self.interval is not None and not self.interval[0] <= 0 <= self.interval[1]
 
 
-def paired_differences(pairs: list[tuple[Record, Record]], keys: list[str]) -> list[Difference]:
-    """Use Student's t over seeds, or with one seed, a bootstrap over test users."""
-    gaps = np.array([[ours.summary[k] - base.summary[k] for k in keys] for base, ours in pairs])
-    if len(pairs) > 1:
-        quantile = stdtrit(len(pairs) - 1, (1 + CONFIDENCE) / 2)
-        reach = quantile * gaps.std(axis=0, ddof=1) / math.sqrt(len(pairs))
-    else:
-        reach = _bootstrap_reach(*pairs[0], keys)
-    return [
-        Difference(gap, gap - far, gap + far) for gap, far in zip(gaps.mean(0), reach, strict=True)
-    ]
-
-
-def _bootstrap_reach(base: Record, ours: Record, keys: list[str]) -> list[float]:
-    if (users := len(base.errors)) < FEWEST_USERS_RESAMPLED:
-        return [math.inf] * len(keys)
-    # A smaller resample varies more, by a known factor, and is quicker.
-    drawn = min(users, MOST_USERS_RESAMPLED)
-    picks = np.random.default_rng(0).integers(users, size=(RESAMPLES, drawn))
-    before, after = (statistics_of_rows(run.errors[picks]) for run in (base, ours))
-    quantile = stdtrit(users - 1, (1 + CONFIDENCE) / 2) * math.sqrt(drawn / users)
-    return [quantile * (after[key] - before[key]).std(ddof=1) for key in keys]
+def paired_difference(baseline: ArrayLike, ours: ArrayLike) -> Difference:
+    """Compare one statistic, given seed by seed, with Student's t."""
+    gaps = np.subtract(ours, baseline)
+    rounding = TOLERANCE * np.abs(baseline).max()
+    gaps = np.where(np.abs(gaps) <= rounding, 0, gaps)
+    seeds, estimate = len(gaps), float(gaps.mean())
+    # Error rates are discrete, so a few seeds can agree exactly by chance, and t is then infinite.
+    # Only their signs count, which luck makes equal with this probability.
+    tied = estimate != 0 and np.ptp(gaps) <= rounding
+    if seeds == 1 or (tied and 0.5 ** (seeds - 1) > 1 - CONFIDENCE):
+        return Difference(estimate, None)
+    reach = stdtrit(seeds - 1, (1 + CONFIDENCE) / 2) * gaps.std(ddof=1) / math.sqrt(seeds)
+    return Difference(estimate, (estimate - reach, estimate + reach))

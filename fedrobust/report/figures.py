@@ -61,7 +61,7 @@ def histograms(study: Study) -> Figure:
     panels[0].set_xlim(0, 1.15 * largest)
     seeds = max(map(len, study.runs.values()))
     title = f"{study.facts['dataset']}: {len(study.first.users):,} test users"
-    figure.suptitle(title + f", {seeds} seeds" * (seeds > 1))
+    figure.suptitle(f"{title}, {seeds} seeds" if seeds > 1 else title)
     return _labelled(
         figure, f"a user's test {unit.name}; dashed: 10th and 90th percentiles", "users"
     )
@@ -98,7 +98,10 @@ def rounds(study: Study) -> Figure | None:
             if points := sorted((number, np.mean(values)) for number, values in by_round.items()):
                 dots: Any = {"marker": "."} if len(points) < 30 else {}
                 panel.plot(
-                    *zip(*points, strict=True), label=name * (key == "mean"), **_line(index), **dots
+                    *zip(*points, strict=True),
+                    label=name if key == "mean" else "",
+                    **_line(index),
+                    **dots,
                 )
             panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     return _with_legend(figure) if panels[0].lines else None
@@ -116,7 +119,9 @@ def tradeoff(study: Study) -> Figure:
             spread = {"xerr": x.std(ddof=1), "yerr": y.std(ddof=1)} if len(x) > 1 else {}
             style: Any = {"color": _colour(index), "elinewidth": 0.8, **spread}
             marker = MARKERS[index % len(MARKERS)]
-            panel.errorbar(x.mean(), y.mean(), fmt=marker, label=name * (key == "p90"), **style)
+            panel.errorbar(
+                x.mean(), y.mean(), fmt=marker, label=name if key == "p90" else "", **style
+            )
             if last := re.fullmatch(r"(.*=)(-?\d*\.?\d+(e-?\d+)?)", name):
                 families[last[1]].append((float(last[2]), x.mean(), y.mean()))
         for points in families.values():

@@ -12,10 +12,10 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from fedrobust.errors import InputError
-from fedrobust.files import replacing
+from fedrobust.files import WriteError, replacing
 from fedrobust.report.figures import FIGURES, STYLE
 from fedrobust.report.study import Study, read_study
-from fedrobust.report.tables import differences_table, errors_table, worst_users_table
+from fedrobust.report.tables import leading_tables, warnings_of, worst_users_table
 
 MOST_STRATEGIES_DRAWN = 36
 
@@ -33,9 +33,13 @@ def report(folders: Sequence[Path], out: Path | None) -> None:
 
 @rc_context(STYLE)
 def write_report(study: Study, out: Path, parts: bool = False) -> None:
-    tables = [errors_table(study), differences_table(study), worst_users_table(study)]
+    """Parts that an earlier report left are written again or removed, so none is out of date."""
+    parts = parts or (out / "tables.md").exists()
+    tables, cautions = [*leading_tables(study), worst_users_table(study)], warnings_of(study)
     drawn, figures = _most_telling(study), []
     for name, (title, draw) in FIGURES.items():
+        for kind in ("png", "svg"):
+            _remove(out / f"figures/{name}.{kind}")
         if (figure := draw(drawn)) is None:
             continue
         picture = _rendered(figure, "png")
@@ -46,11 +50,16 @@ def write_report(study: Study, out: Path, parts: bool = False) -> None:
             _write(out / f"figures/{name}.png", picture)
             _write(out / f"figures/{name}.svg", _rendered(figure, "svg"))
     if parts:
-        _write(out / "tables.md", "\n".join(it.markdown() for it in tables if it.rows).encode())
-        _write(out / "tables.tex", "\n".join(it.latex() for it in tables if it.rows).encode())
+        # In the first table's note, so that they go wherever it is pasted.
+        note = " ".join([tables[0].note, *(f"{line}." for line in cautions)])
+        exported = [tables[0]._replace(note=note), *tables[1:]]
+        _write(out / "tables.md", "\n".join(it.markdown() for it in exported).encode())
+        _write(out / "tables.tex", "\n".join(it.latex() for it in exported).encode())
     template = Environment(loader=PackageLoader(__package__, "."), autoescape=True)
     facts = {"study": study, "drawn": len(drawn.runs), "tables": tables, "figures": figures}
-    page = template.get_template("page.html.jinja").render(facts, settings=_settings(study))
+    page = template.get_template("page.html.jinja").render(
+        facts, cautions=cautions, settings=_settings(study)
+    )
     _write(out / "report.html", page.encode())
 
 
@@ -84,6 +93,13 @@ def _rendered(figure: Figure, kind: str) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have those ids in full
         figure.savefig(file := io.BytesIO(), format=kind, dpi=140, metadata=metadata)
     return file.getvalue()
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise WriteError(f"cannot remove {path}: {error.strerror}") from error
 
 
 def _write(path: Path, content: bytes) -> None:

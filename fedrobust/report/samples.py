@@ -16,7 +16,11 @@ IMAGES_PER_USER = 16
 LARGEST_SIDE = 64
 
 
-def save_worst_images(data: Federation, results: Iterable[Result], folder: Path) -> None:
+def save_worst_images(data: Federation | None, results: Iterable[Result], folder: Path) -> None:
+    """Without `data`, only remove those that an earlier command saved."""
+    (folder / IMAGES).unlink(missing_ok=True)
+    if data is None:
+        return
     shape = data.example_shape
     if data.features.dtype != np.uint8 or len(shape) != 3 or shape[0] not in (1, 3):
         return
@@ -34,6 +38,7 @@ def save_worst_images(data: Federation, results: Iterable[Result], folder: Path)
         np.savez(
             scratch,
             dataset=np.array(data.name.encode()),
+            allowed=np.array(True),
             users=data.users[owners].astype(str),
             images=data.features[rows][..., ::stride, ::stride],
         )

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from fedrobust.errors import InputError
 from fedrobust.files import replacing
 from fedrobust.report.figures import STYLE
 from fedrobust.report.tables import Table
+from fedrobust.results.default_folder import named_or_new_folder
 
 
 class Findings(NamedTuple):
@@ -36,10 +36,9 @@ def run_script(
 ) -> None:
     """Print the experiment's tables, and write them and its picture as `NAME.md` and `NAME.png`."""
     flags = parser.parse_args()
-    out = flags.out or Path("runs", time.strftime(f"{name}-%Y%m%d-%H%M%S"))
 
     @rc_context(STYLE | {"text.parse_math": True})  # for log axes; no text here is a user's
-    def carry_out() -> None:
+    def write(out: Path) -> None:
         if (out / f"{name}.md").exists():
             raise InputError(f"{out} already holds {name}.md; choose another folder")
         with replacing(out / f"{name}.md") as text:  # first, so that a bad folder is found at once
@@ -50,5 +49,9 @@ def run_script(
             with replacing(out / f"{name}.png") as picture:
                 figure.savefig(picture, dpi=140)
         print(f"Wrote {out}: {name}.png and {name}.md")
+
+    def carry_out() -> None:
+        with named_or_new_folder(flags.out, f"{name}-") as out:
+            write(out)
 
     sys.exit(guarded(carry_out))

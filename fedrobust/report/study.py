@@ -17,8 +17,11 @@ from fedrobust.files import read_json
 from fedrobust.results.checkpoint import Arrays, require_format
 from fedrobust.results.csv_files import unescaped
 from fedrobust.results.statistics import Unit
+from fedrobust.settings import FEW_USERS
 
 IMAGES = "worst_users.npz"
+# Format 1 saved the images of any data unasked. Only those of these sets may be shown.
+_PUBLIC_IMAGES = ("femnist", "mnist", "fashion-mnist", "generated-glyphs")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +80,14 @@ class Study:
     def unit(self) -> Unit:
         return Unit.of(self.first.summary)
 
+    @cached_property
+    def summaries(self) -> dict[str, list[dict[str, Any]]]:
+        return {name: [run.summary for run in runs.values()] for name, runs in self.runs.items()}
+
+    @property
+    def has_few_users(self) -> bool:
+        return len(self.first.users) < FEW_USERS
+
     def values(self, strategy: str, statistic: str) -> NDArray[np.float64]:
         return np.array([run.summary[statistic] for run in self.runs[strategy].values()])
 
@@ -96,34 +107,55 @@ class Study:
 def read_study(folders: Sequence[Path]) -> Study:
     """Runs of one strategy are pooled across folders, unless they were set up differently."""
     summaries = {folder: read_json(folder / "summary.json") for folder in folders}
-    found: dict[str, list[tuple[Path, str, Record]]] = defaultdict(list)
+    found: dict[str, dict[str, list[tuple[Path, Record]]]] = defaultdict(lambda: defaultdict(list))
     images: dict[str, NDArray[np.uint8]] = {}
     for folder, summary in summaries.items():
         require_format(folder, summary.get("format"))
         if summary.get("data_fingerprint") != summaries[folders[0]].get("data_fingerprint"):
             raise InputError(f"{folder} and {folders[0]} were run on different data")
+        rules = _rules(folder)
         for record in _records(folder, summary["runs"]):
-            settings = record.summary["settings"] | {"seed": None}
-            setup = repr([settings, *(summary.get(k) for k in ("model", "initial_model", "loss"))])
-            found[record.summary["strategy"]].append((folder, setup, record))
-        if (folder / IMAGES).exists():
-            with reading(folder / IMAGES), np.load(folder / IMAGES, allow_pickle=False) as saved:
-                owners, pixels = saved["users"], saved["images"]
-            images |= {user: pixels[owners == user] for user in np.unique(owners).tolist()}
+            setup = _setup(summary, record.summary, rules.get(record.summary["folder"], {}))
+            found[record.summary["strategy"]][setup].append((folder, record))
+        images |= _images(folder / IMAGES, summary["dataset"])
     if not found:
         raise InputError(f"{folders[0]} holds no finished run")
 
     runs: dict[str, dict[int, Record]] = defaultdict(dict)
-    for strategy, entries in found.items():
-        _, setups, records = zip(*entries, strict=True)
-        pooled = len(set(setups)) == 1 and len({it.summary["seed"] for it in records}) == len(
-            records
-        )
-        for folder, _, record in entries:
-            runs[strategy if pooled else f"{strategy} ({folder})"][record.summary["seed"]] = record
+    for strategy, setups in found.items():
+        for entries in setups.values():
+            are_other_seeds = len({it.summary["seed"] for _, it in entries}) == len(entries)
+            together = ", ".join(dict.fromkeys(str(folder) for folder, _ in entries))
+            for folder, record in entries:
+                name = f"{strategy} ({together if are_other_seeds else folder})"
+                is_alone = are_other_seeds and len(setups) == 1
+                runs[strategy if is_alone else name][record.summary["seed"]] = record
     failures = [failure for summary in summaries.values() for failure in summary["failed"]]
     models = ", ".join(dict.fromkeys(summary["model"] for summary in summaries.values()))
     return Study(dict(runs), summaries[folders[0]] | {"model": models}, failures, images)
+
+
+def _rules(folder: Path) -> dict[str, dict[str, Any]]:
+    """Return the parameters and code of each run's rule, by the run's folder."""
+    path = folder / "config.json"
+    return {run["folder"]: run["rule"] for run in read_json(path)["runs"]} if path.exists() else {}
+
+
+def _setup(shared: dict[str, Any], run: dict[str, Any], rule: dict[str, Any]) -> str:
+    """Return text that is equal for two runs only if they differ in nothing but the seed."""
+    keys = "model", "initial_model", "model_code", "loss", "loss_code"
+    parts = run["settings"] | {"seed": None}, rule, {key: shared.get(key) for key in keys}
+    return repr([sorted(it for it in part.items() if it[1] is not None) for part in parts])
+
+
+def _images(path: Path, dataset: str) -> dict[str, NDArray[np.uint8]]:
+    if not path.exists():
+        return {}
+    with reading(path), np.load(path, allow_pickle=False) as saved:
+        if "allowed" not in saved and dataset not in _PUBLIC_IMAGES:
+            return {}
+        owners, pixels = saved["users"], saved["images"]
+    return {user: pixels[owners == user] for user in np.unique(owners).tolist()}
 
 
 def _records(folder: Path, runs: list[dict[str, Any]]) -> Iterable[Record]:
@@ -140,9 +172,9 @@ def _records(folder: Path, runs: list[dict[str, Any]]) -> Iterable[Record]:
         history, weights = (
             _numbers(folder / run["folder"] / f"{it}.csv") for it in ("history", "weights")
         )
-        yield Record(
-            run, np.array(users), np.array(sizes, int), np.array(errors, float), history, weights
-        )
+        scores = np.array(errors, float)
+        summary = run | {"worst_error": scores.max()}
+        yield Record(summary, np.array(users), np.array(sizes, int), scores, history, weights)
 
 
 def _numbers(path: Path) -> Arrays:

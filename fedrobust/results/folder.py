@@ -30,6 +30,7 @@ CONFIG, CHECKPOINT, LOCK, RUNS, LOGS = (
     "runs",
     "tensorboard",
 )
+HISTORY = "history.csv"
 _OURS = (CONFIG, RUNS, LOGS, "summary.json", "users.csv", "histogram.png", "report.html")
 
 
@@ -41,6 +42,16 @@ class RunFiles:
 
     def load(self) -> Arrays:
         return read_checkpoint(self.path / CHECKPOINT) if (self.path / CHECKPOINT).exists() else {}
+
+    @property
+    def was_finished(self) -> bool:
+        return (self.path / HISTORY).exists()
+
+    def rounds_done(self) -> int | None:
+        """Return None for a run that has not begun. A finished one may have lost its checkpoint."""
+        if checkpoint := self.load():
+            return len(checkpoint.get("history/round", ()))
+        return 0 if self.was_finished else None
 
     def save(self, checkpoint: Arrays) -> None:
         write_checkpoint(self.path / CHECKPOINT, checkpoint)
@@ -56,7 +67,7 @@ class RunFiles:
                 scratch.write_bytes(save(tensors, {"dataset": dataset}))
         interface = {"dataset": dataset, "interface": asdict(result.interface)}
         write_json(self.path / "interface.json", interface)
-        write_csv(self.path / "history.csv", [result.history])
+        write_csv(self.path / HISTORY, [result.history])
         if result.weights:
             write_csv(self.path / "weights.csv", [result.weights])
 
@@ -107,9 +118,22 @@ class RunFolder:
 
     @property
     def begun(self) -> Config | None:
-        """The saved configuration, if any run in it has a checkpoint."""
-        exists = (self.path / CONFIG).exists() and self.has_checkpoints
+        """The saved configuration, if any run in it has a checkpoint or a result."""
+        has_runs = self.has_checkpoints or any(self.path.glob(f"{RUNS}/*/{HISTORY}"))
+        exists = (self.path / CONFIG).exists() and has_runs
         return read_json(self.path / CONFIG) if exists else None
+
+    def saved_names(self, runs: list[Config]) -> dict[str, str]:
+        """Find the strategies that the folder holds under another name, as after a file's move."""
+        saved = (self.begun or {}).get("runs", [])
+        wanted, known = ({run["strategy"]: run for run in each} for each in (runs, saved))
+        names: dict[str, str] = {}
+        for old in (run for name, run in known.items() if name not in wanted):
+            for name, new in wanted.items():
+                if name not in known and name not in names and _is_same_method(old, new):
+                    names[name] = old["strategy"]
+                    break
+        return names
 
     def adopt(self, shared: Config, runs: list[Config]) -> list[RunFiles]:
         """Record what is to be run, if it agrees with what the folder holds."""
@@ -120,9 +144,7 @@ class RunFolder:
             saved = read_json(self.path / CONFIG)
             require_format(self.path, saved.get("format"))
             begun = (RunFiles(self.path, run["folder"], 0) for run in saved["runs"])
-            done = {
-                it.name: len(held.get("history/round", ())) for it in begun if (held := it.load())
-            }
+            done = {it.name: rounds for it in begun if (rounds := it.rounds_done()) is not None}
             try:
                 config = merged(saved, config, done)
             except InputError as error:
@@ -159,5 +181,13 @@ class RunFolder:
     def _require_free(self) -> None:
         resumable = (self.path / CONFIG).exists()
         if any((self.path / name).exists() for name in _OURS) and not (self._resume and resumable):
-            way_on = ", or resume it" * resumable
+            way_on = ", or resume it" if resumable else ""
             raise InputError(f"{self.path} already holds a run; choose another folder{way_on}")
+
+
+def _is_same_method(old: Config, new: Config) -> bool:
+    return all(new["rule"].get(key) == value for key, value in old["rule"].items()) and all(
+        new["settings"].get(key) == value
+        for key, value in old["settings"].items()
+        if key not in ("seed", "rounds")
+    )

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+# Errors that differ by less than this share are equal: some were computed in float32.
+TOLERANCE = 1e-6
 HEADINGS = {
     "mean_error": "mean",
     "p10_error": "p10",
@@ -41,13 +43,10 @@ class Unit(NamedTuple):
 PERCENT = Unit("error in %", 100, ".2f")
 
 
-def error_statistics(errors: NDArray[np.float64]) -> dict[str, float]:
-    return {name: float(value) for name, value in statistics_of_rows(errors).items()}
-
-
 @np.errstate(invalid="ignore")
-def statistics_of_rows(errors: NDArray[np.float64]) -> dict[str, Any]:
+def error_statistics(errors: NDArray[np.float64]) -> dict[str, float]:
     ranked = np.sort(errors)
-    p10, p90 = np.percentile(ranked, [10, 90], axis=-1)
-    worst_tenth = ranked[..., -math.ceil(errors.shape[-1] / 10) :]
-    return dict(zip(HEADINGS, (errors.mean(-1), p10, p90, worst_tenth.mean(-1)), strict=True))
+    p10, p90 = np.percentile(ranked, [10, 90])
+    worst_tenth = ranked[-math.ceil(len(errors) / 10) :]
+    values = errors.mean(), p10, p90, worst_tenth.mean()
+    return dict(zip(HEADINGS, map(float, values), strict=True))

@@ -1,7 +1,5 @@
-"""The closing table."""
+"""The closing tables."""
 
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 
 from rich import box
@@ -9,57 +7,108 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fedrobust.data.split import TEST, VALIDATION
+from fedrobust.data.split import TEST, TRAIN, VALIDATION
 from fedrobust.results.result import Outcome
-from fedrobust.results.statistics import HEADINGS, Unit
+from fedrobust.results.rows import (
+    FAIRNESS,
+    Columns,
+    by_strategy,
+    error_columns,
+    no_better_than_constant,
+    site_rows,
+    statistics_rows,
+)
+from fedrobust.results.statistics import Unit
+from fedrobust.settings import FEW_USERS
 
-FAIRNESS = {
-    "p_percent": ("p%", Unit("", 1, ".1f")),
-    "parity_violation": ("parity violation", Unit("", 1, ".3f")),
-}
+# Beside the sites' names, the longest cell, 100.00±10.00, with its padding.
+SITE_WIDTH, CELL_WIDTH = 14, 13
 
 
 def print_outcome(outcome: Outcome, folder: Path) -> None:
     first, console = outcome.results[0], Console()
-    unit, within = Unit.of(first.summary), first.summary["settings"]["split"] == "within"
+    unit, summary = Unit.of(first.summary), first.summary
+    users = {
+        side: set(first.users["user"][first.users["split"] == side].tolist())
+        for side in (TRAIN, VALIDATION, TEST)
+    }
 
     def on(side: str) -> str:
         whose = "unseen users" if side == TEST else "validation users"
-        users = int((first.users["split"] == side).sum())
-        return f"on {users:,} " + (f"users' {side} examples" if within else whose)
+        within = users[side] & users[TRAIN]
+        return f"on {len(users[side]):,} " + (f"users' {side} examples" if within else whose)
 
-    errors = {key: (heading, unit) for key, heading in HEADINGS.items()}
-    if VALIDATION in first.summary:
-        console.print(_table(outcome, f"{unit.name} {on(VALIDATION)}", errors, VALIDATION))
-    console.print(_table(outcome, f"{unit.name} {on(TEST)}", errors))
-    for attack in first.summary.get("attacks", ()):
-        console.print(_table(outcome, f"{unit.name} under {attack}", errors, "attacks", attack))
-    if "fairness" in first.summary:
-        console.print(_table(outcome, "fairness on test examples", FAIRNESS, "fairness"))
+    errors = error_columns(unit, len(users[TEST]))
+    tables = []
+    if VALIDATION in summary:
+        columns = error_columns(unit, len(users[VALIDATION]))
+        tables.append(_statistics(outcome, f"{unit.name} {on(VALIDATION)}", columns, VALIDATION))
+    if len(users[TEST]) < FEW_USERS:
+        tables = _sites(outcome, f"{unit.name} {on(TEST)}", unit, console.width) + tables
+    else:
+        tables.append(_statistics(outcome, f"{unit.name} {on(TEST)}", errors))
+    for attack in summary.get("attacks", ()):
+        title = f"{unit.name} under {attack}"
+        tables.append(_statistics(outcome, title, errors, "attacks", attack))
+    if "fairness" in summary:
+        tables.append(_statistics(outcome, "fairness on test examples", FAIRNESS, "fairness"))
+    console.print(*tables)
+    for line in no_better_than_constant(by_strategy(it.summary for it in outcome.results)):
+        print(line)
     print(f"Wrote {folder}: report.html, histogram.png, summary.json, users.csv and the models")
 
 
-def _table(
-    outcome: Outcome, title: str, columns: dict[str, tuple[str, Unit]], *place: str
-) -> Table:
+def _statistics(outcome: Outcome, title: str, columns: Columns, *place: str) -> Table:
     """One row a strategy, of the statistics at this place in its runs' summaries."""
-    by_strategy: dict[str, list[dict[str, float]]] = {}
-    for result in outcome.results:
-        facts = reduce(getitem, place, result.summary)
-        by_strategy.setdefault(result.summary["strategy"], []).append(facts)
-    seeds = max(map(len, by_strategy.values()))
-    title = f"{outcome.results[0].summary['dataset']}: {title}"
-    caption = f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else None
-    table = Table(title=Text(title), caption=caption, box=box.SIMPLE_HEAD, collapse_padding=True)
-    table.min_width = len(title)
+    rows = statistics_rows(by_strategy(it.summary for it in outcome.results), columns, *place)
+    table, seeds = _empty(outcome, title), _seeds(outcome)
     table.add_column("strategy", overflow="fold")
     for heading, _ in columns.values():
         table.add_column(heading, justify="right", no_wrap=True)
-    for strategy, runs in by_strategy.items():
-        cells = (unit.spread([run[key] for run in runs]) for key, (_, unit) in columns.items())
-        fewer = f" ({len(runs)} of {seeds} seeds)" * (len(runs) < seeds)
-        table.add_row(Text(strategy + fewer), *cells)
-    for strategy, seed, error in outcome.failures:
-        verdict = "diverged" if error.startswith("training diverged") else "failed"
-        table.add_row(Text(f"{strategy}, seed {seed}"), verdict)
+    for name, count, cells in rows:
+        table.add_row(Text(f"{name} ({count} of {seeds} seeds)" if count < seeds else name), *cells)
+    for name, verdict in _failures(outcome):
+        table.add_row(Text(name), verdict)
     return table
+
+
+def _sites(outcome: Outcome, title: str, unit: Unit, width: int) -> list[Table]:
+    """Sites by strategies, in as many tables as it takes to fit the terminal."""
+    errors: dict[str, list[dict[str, float]]] = {}
+    for result in outcome.results:
+        tested = result.users["split"] == TEST
+        sites, values = result.users["user"][tested], result.users["error"][tested]
+        by_site = dict(zip(map(str, sites), values, strict=True))
+        errors.setdefault(result.summary["strategy"], []).append(by_site)
+    head, rows = site_rows(by_strategy(it.summary for it in outcome.results), errors, unit)
+    tables, at_a_time = [], max((width - SITE_WIDTH) // CELL_WIDTH, 1)
+    for start in range(1, len(head), at_a_time):
+        table, shown = _empty(outcome, title), slice(start, start + at_a_time)
+        table.add_column(head[0], overflow="fold")
+        for name in head[shown]:
+            table.add_column(Text(name), justify="right", overflow="fold")
+        for row in rows:
+            table.add_row(Text(row[0]), *row[shown], end_section=row is rows[-3])
+        tables.append(table)
+    if failures := [f"{name}: {verdict}" for name, verdict in _failures(outcome)]:
+        tables[-1].caption = Text("\n".join([str(tables[-1].caption or ""), *failures]).strip())
+    return tables
+
+
+def _empty(outcome: Outcome, title: str) -> Table:
+    title, seeds = f"{outcome.results[0].summary['dataset']}: {title}", _seeds(outcome)
+    caption = f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else None
+    table = Table(title=Text(title), caption=caption, box=box.SIMPLE_HEAD, collapse_padding=True)
+    table.min_width = len(title)
+    return table
+
+
+def _seeds(outcome: Outcome) -> int:
+    return len({result.summary["seed"] for result in outcome.results})
+
+
+def _failures(outcome: Outcome) -> list[tuple[str, str]]:
+    return [
+        (f"{name}, seed {seed}", "diverged" if error.startswith("training diverged") else "failed")
+        for name, seed, error in outcome.failures
+    ]
