@@ -1,9 +1,18 @@
 """Federated learning simulation with distributionally robust aggregation."""
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+# Flower would otherwise contact its makers' servers. It reads the first variable only once, when
+# it is imported, which may have happened already.
+os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+if _telemetry := sys.modules.get("flwr.supercore.telemetry"):
+    vars(_telemetry)["FLWR_TELEMETRY_ENABLED"] = os.environ["FLWR_TELEMETRY_ENABLED"]
 
 if TYPE_CHECKING:
     from fedrobust.aggregators.afl import AFL as AFL

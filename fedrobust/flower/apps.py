@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp import ServerApp
 
 from fedrobust.errors import FedrobustError, InputError, require_count
 from fedrobust.flower.grid import (
@@ -19,6 +19,7 @@ from fedrobust.flower.grid import (
     node_context,
     server_context,
 )
+from fedrobust.flower.waiting import impatient_client_managers
 from fedrobust.runtime.placement import place_actors
 from fedrobust.runtime.workers import Handler, Workers, answer_all, start_workers
 from fedrobust.seeding import seeded_globals
@@ -41,7 +42,7 @@ def flower_grid(
     seed: int = 0,
     workers: int = 0,
     run_config: Mapping[str, Any] | None = None,
-) -> Iterator[Grid]:
+) -> Iterator["_AppGrid"]:
     """Yield a Grid of `nodes` nodes that run `client_app`, for any strategy's `start`.
 
     Nodes get `partition-id` and `num-partitions`, as in Flower's simulation. The global generators
@@ -52,8 +53,12 @@ def flower_grid(
         raise InputError(f"client_app must be a flwr.clientapp.ClientApp; got {client_app!r}")
     require_count("nodes", nodes)
     require_count("seed", seed, least=0)
-    factory = partial(_host, client_app)
-    with start_workers(place_actors("auto", workers), factory, seed) as pool, seeded_globals(seed):
+    placement = place_actors("auto" if workers else "cpu", workers)
+    with (
+        start_workers(placement, partial(_host, client_app), seed) as pool,
+        seeded_globals(seed),
+        impatient_client_managers(nodes),
+    ):
         yield _AppGrid(pool, nodes, dict(run_config or {}))
 
 
@@ -65,6 +70,9 @@ def run_flower_apps(
     context.run_config.update(options.get("run_config") or {})
     with flower_grid(client_app, nodes, **options) as grid:
         server_app(grid, context)
+    # A `server_fn` app catches its clients' errors, and would end as if it had trained.
+    if grid.training_failure and not grid.has_trained:
+        raise grid.training_failure
     return context
 
 
@@ -75,6 +83,8 @@ class _AppGrid(SimulatedGrid):
         # Kept here, so that a worker's death loses nothing.
         self._states: dict[int, RecordDict] = {}
         self._turns: Counter[int] = Counter()
+        self.has_trained = False
+        self.training_failure: FedrobustError | None = None
 
     def deliver(self, messages: list[Message]) -> list[Message]:
         replies: dict[int, Message] = {}
@@ -86,9 +96,13 @@ class _AppGrid(SimulatedGrid):
                 wave[waiting[0][1].metadata.dst_node_id] = waiting[0]
                 waiting.popleft()
             replies.update(self._visit(list(wave.values())))
+        kind = messages[0].metadata.message_type
         if all(reply.has_error() for reply in replies.values()):
-            kind = messages[0].metadata.message_type
-            raise FedrobustError(f"every node failed at {kind}:\n{replies[0].error.reason}")
+            failure = FedrobustError(f"every node failed at {kind}:\n{replies[0].error.reason}")
+            if kind == "train":
+                self.training_failure = failure
+            raise failure
+        self.has_trained |= kind == "train"
         return [replies[index] for index in range(len(messages))]
 
     def _visit(self, wave: list[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:

@@ -1,7 +1,8 @@
-"""Flower Grids whose nodes are simulated. Flower's private names stay in here."""
+"""Flower Grids whose nodes are simulated. Flower's private names stay here and in waiting.py."""
 
 import itertools
-import time
+import sys
+import threading
 import traceback
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -14,13 +15,11 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedrobust.errors import InputError
+from fedrobust.flower.waiting import PollWatcher
 from fedrobust.runtime.workers import Handler, Workers, answer_all
 
 RUN_ID = 1
 FIRST_NODE_ID = SUPERLINK_NODE_ID + 1
-# Flower's strategies poll once a second, for ever, until there are enough nodes.
-MOST_IDLE_POLLS = 4
 
 
 def serve(app: ClientApp) -> Handler:
@@ -59,7 +58,9 @@ class SimulatedGrid(Grid):
         self._replies: dict[str, Message] = {}
         self._message_ids = map(str, itertools.count())
         self._run = Run.create_empty(RUN_ID)
-        self._polls: list[float] = []
+        self._polls = PollWatcher()
+        # Flower's older server sends each message from a thread of its own.
+        self._delivering = threading.Lock()
         # Flower refuses to build a message until the process has an identity. A real one stays.
         try:
             _ = TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id
@@ -89,21 +90,18 @@ class SimulatedGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
-        ids, now = [FIRST_NODE_ID + int(node) for node in self.connected], time.monotonic()
-        waited = self._polls and 0.9 < now - self._polls[-1] < 1.5
-        self._polls = [*self._polls, now] if waited else [now]
-        if len(self._polls) > MOST_IDLE_POLLS:
-            raise InputError(
-                f"the strategy is waiting for more nodes than the {len(ids)} there are"
-            )
+        ids = [FIRST_NODE_ID + int(node) for node in self.connected]
+        self._polls.check(sys._getframe(1), len(ids))
         return ids
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        sent, self._polls = list(messages), []
-        ids = [next(self._message_ids) for _ in sent]
-        for message, message_id in zip(sent, ids, strict=True):
-            vars(message.metadata)["_message_id"] = message_id  # it has no setter
-        self._replies.update(zip(ids, self.deliver(sent) if sent else [], strict=True))
+        sent = list(messages)
+        with self._delivering:
+            self._polls.reset()
+            ids = [next(self._message_ids) for _ in sent]
+            for message, message_id in zip(sent, ids, strict=True):
+                vars(message.metadata)["_message_id"] = message_id  # it has no setter
+            self._replies.update(zip(ids, self.deliver(sent) if sent else [], strict=True))
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
