@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fedrobust.models.building import build_model
+from fedrobust.training.gpu.launches import COMPILER_OPTIONS
 from fedrobust.training.gpu.path import TritonPath
 from tests.helpers import build_path, random_federation, random_network
 
@@ -32,7 +33,9 @@ def compile_launch(launch, capability):
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(signature))}
     signature |= dict.fromkeys(names[len(signature) :], "constexpr")
     source = ASTSource(launch.kernel, signature, launch.constants, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    return triton.compile(
+        source, target=GPUTarget("cuda", capability, 32), options=COMPILER_OPTIONS
+    )
 
 
 def registers_and_stack(compiled):
@@ -58,6 +61,7 @@ def compile_network(module, shape, classes, batch_size, precision):
                 *(feature for feature in ("wgmma", "mma.sync", "cp.async") if feature in ptx),
             )
             assert shared <= SHARED_MEMORY
+            assert compiled.metadata.enable_fp_fusion
             assert "atom." not in ptx
             assert precision == "bf16" or "tf32" not in ptx
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from fedrobust.models.building import build_model
 from fedrobust.models.state import read_state
-from fedrobust.training.cpu.machine import HAS_BF16
+from fedrobust.training.cpu.machine import HAS_BF16, specialized
 from fedrobust.training.cpu.path import NumbaPath
 from tests.helpers import (
     DEVICE,
@@ -120,10 +120,42 @@ def run_apart(arguments, **changes):
 
 @pytest.mark.usefixtures("triton_path")
 def test_gpu_kernels_compile_for_sm_80_and_sm_90():
-    report = run_apart(["-m", "tests.training.compile_kernels"], TRITON_INTERPRET=None)
+    script = ["-m", "tests.training.compile_kernels"]
+    report = run_apart(script, TRITON_INTERPRET=None, TRITON_DEFAULT_FP_FUSION="0")
     for kernel in ("forward", "loss_gradient", "input_gradient", "weight_step", "finish_step"):
         assert f"sm_80 {kernel}" in report
         assert f"sm_90 {kernel}" in report
+
+
+# The host claims bf16, so that the test means the same on every CPU.
+GENERIC_CPU = """
+import numba.core.codegen
+numba.core.codegen.get_host_cpu_features = lambda: "+avx,+avx512f,+avx512bf16"
+from fedrobust.training.cpu import machine
+print(machine.LANES, machine.HAS_BF16)
+"""
+
+
+def test_a_generic_cpu_gets_none_of_the_hosts_instructions():
+    report = run_apart(["-c", GENERIC_CPU], NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=None)
+    assert report.split() == ["4", "False"]
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_kernels_are_cached_if_any_folder_is_writable_and_run_if_none_is(writable, monkeypatch):
+    def refuse(self):
+        raise PermissionError
+
+    def add(array):
+        array[0] += amount
+
+    if not writable:  # permissions would not stop root
+        monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", refuse)
+    amount, array = 2, np.ones(1)
+    kernel = specialized(add)
+    kernel(array)
+    assert array[0] == 3
+    assert (kernel.stats.cache_path is not None) == writable
 
 
 @pytest.mark.skipif(not HAS_BF16, reason="the other tests already run on a narrower CPU")

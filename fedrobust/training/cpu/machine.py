@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ from numba.core.codegen import get_host_cpu_features
 
 Kernel = Callable[..., None]
 
-_FEATURES = (numba.config.CPU_FEATURES or get_host_cpu_features()).split(",")
+# What Numba compiles for. NUMBA_CPU_NAME=generic sets it to "", which is not the host's.
+_CHOSEN = numba.config.CPU_FEATURES
+_FEATURES = (get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(",")
 LANES, REGISTERS = (
     (16, 32) if "+avx512f" in _FEATURES else (8, 16) if "+avx" in _FEATURES else (4, 32)
 )
-HAS_BF16 = "+avx512bf16" in _FEATURES
+HAS_BF16 = LANES == 16 and "+avx512bf16" in _FEATURES
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 SUMS_IN_FLIGHT = 8
 _TILES_SOURCE = Path(__file__).with_name("tiles.py").read_bytes()
@@ -52,4 +55,7 @@ def specialized(function: Any) -> Kernel:
     constants = repr([cell.cell_contents for cell in function.__closure__]).encode()
     digest = hashlib.sha256(constants + _TILES_SOURCE).hexdigest()[:16]
     function.__qualname__ = f"{function.__name__}_{digest}"
-    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+    kernel = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # no folder is writable, so each process compiles its own
+        kernel.enable_caching()
+    return kernel

@@ -12,6 +12,8 @@ from fedrobust.training.gpu import kernels
 # A small filter over a large image is one tile with a long sum. Splitting it fills the card.
 POSITIONS_PER_SPLIT = 1024
 PROGRAMS_PER_USER = 16
+# Stated, so that speed and rounding do not follow Triton's default.
+COMPILER_OPTIONS = {"enable_fp_fusion": True}
 
 
 class Launch(NamedTuple):
@@ -22,7 +24,7 @@ class Launch(NamedTuple):
 
     def run(self, users: int, first_tiles: int | None = None) -> None:
         grid = (first_tiles or self.tiles[0], self.tiles[1], users)
-        self.kernel[grid](*self.arguments, **self.constants)
+        self.kernel[grid](*self.arguments, **self.constants, **COMPILER_OPTIONS)
 
 
 class Network:
