@@ -15,8 +15,9 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, Ray
 
 from fedrobust.errors import FedrobustError, InputError, first_line
 from fedrobust.runtime.cluster import local_code_by_value
-from fedrobust.runtime.local_cluster import local_cluster
-from fedrobust.runtime.placement import Placement
+from fedrobust.runtime.gpus import local_gpus
+from fedrobust.runtime.local_cluster import home_variables, local_cluster
+from fedrobust.runtime.placement import Placement, resolve_device
 from fedrobust.runtime.sharing import shared_on_this_machine
 from fedrobust.runtime.workers import HandlerFactory, WorkersKilledError
 from fedrobust.terminal import notices
@@ -27,9 +28,12 @@ MOST_DEATHS = 3
 
 
 class _Actor:
-    def __init__(self, factory: HandlerFactory, shared: Any, home: str | None) -> None:
+    def __init__(self, factory: HandlerFactory, shared: Any, home: str | None, device: str) -> None:
         if home:
-            os.environ["HOME"] = home  # compiled kernels are cached under the real one
+            os.environ.update(
+                home_variables(home)
+            )  # compiled kernels are cached under the real one
+        resolve_device(device)  # the driver cannot try another machine's card
         torch.set_num_threads(1)
         self._handler = factory(shared)
 
@@ -133,7 +137,7 @@ def ray_workers(placement: Placement, factory: HandlerFactory, shared: Any) -> I
         else:
             home = str(Path.home())
             shared = stack.enter_context(shared_on_this_machine(shared))
-            stack.enter_context(local_cluster(count, torch.cuda.device_count() if on_gpu else 0))
+            stack.enter_context(local_cluster(count, local_gpus().usable if on_gpu else 0))
         gpus = _free_gpus(placement)
         options: Any = {"num_gpus": gpu_share(count, gpus) if on_gpu else 0}
         actor_class: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD", **options)(_Actor)
@@ -145,7 +149,7 @@ def ray_workers(placement: Placement, factory: HandlerFactory, shared: Any) -> I
                 f"the model, loss or app cannot be sent to Ray workers ({first_line(error)}); "
                 "run in-process, with workers=0"
             ) from error
-        workers = RayWorkers(lambda: actor_class.remote(*stored, home), count)
+        workers = RayWorkers(lambda: actor_class.remote(*stored, home, placement.device), count)
         stack.callback(workers.stop)
         workers.start()
         yield workers

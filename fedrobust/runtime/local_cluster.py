@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import ray
+from ray._common.utils import get_default_system_temp_dir
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader, Config
 
@@ -26,6 +27,8 @@ QUIET_ENVIRONMENT = {
 }
 # Larger messages take a detour through the object store.
 LARGEST_DIRECT_MESSAGE = 8 << 20
+# A socket's path holds 103 bytes on macOS and 107 on Linux, and Ray's part takes up to 70.
+LONGEST_TEMPORARY_FOLDER = 33
 
 
 @contextmanager
@@ -34,6 +37,25 @@ def offline_home() -> Iterator[str]:
     with TemporaryDirectory(prefix="fedrobust-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         yield home
+
+
+def home_variables(home: str) -> dict[str, str]:
+    """Return the environment that moves `~`. Windows ignores HOME."""
+    return {"HOME": home, "USERPROFILE": home}
+
+
+@contextmanager
+def _short_temporary_folder() -> Iterator[str]:
+    """Yield Ray's temporary folder, through a link if its path is too long for a socket."""
+    folder = Path(get_default_system_temp_dir()).absolute()
+    if os.name == "nt" or len(os.fsencode(folder)) <= LONGEST_TEMPORARY_FOLDER:
+        yield str(folder)
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix="fedrobust-", dir="/tmp") as short:
+        link = Path(short, "tmp")
+        link.symlink_to(folder)
+        yield str(link)
 
 
 @contextmanager
@@ -52,7 +74,8 @@ def local_cluster(cpus: int, gpus: int) -> Iterator[None]:
         )
         _reload_ray_settings()
         for_children = {
-            "HOME": stack.enter_context(offline_home()),
+            **home_variables(stack.enter_context(offline_home())),
+            "RAY_TMPDIR": stack.enter_context(_short_temporary_folder()),
             # Workers must import whatever this process can, such as the module of a user's model.
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
             # At Ray's default of 15, any other busy process slows a run several times over.

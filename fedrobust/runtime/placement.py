@@ -6,13 +6,14 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from fedrobust.errors import InputError, require_choice, require_count
+from fedrobust.runtime.gpus import local_gpus
 from fedrobust.settings import DEVICES
+from fedrobust.terminal import notices
 
 # Below these, Ray costs more than it saves: seconds to start, and milliseconds a round.
 FEWEST_EXAMPLES_FOR_RAY = 200_000
@@ -44,9 +45,10 @@ class Placement:
         return 1 if self.whole_runs else max(1, self.workers)
 
     def __str__(self) -> str:
-        actors = f"{self.workers} Ray worker{'s' * (self.workers > 1)}{self.where}"
-        actors += ", a run each" * self.whole_runs
-        return f"{self.device}, {actors if self.workers else 'in-process'}"
+        if not self.workers:
+            return f"{self.device}, in-process"
+        text = f"{self.device}, {_counted(self.workers, 'Ray worker')}{self.where}"
+        return f"{text}, a run each" if self.whole_runs else text
 
 
 class Job(NamedTuple):
@@ -67,12 +69,22 @@ class Resources(NamedTuple):
     machines: int
 
 
-def resources() -> Resources:
-    if not ((ray := sys.modules.get("ray")) and ray.is_initialized()):
-        return Resources(usable_cores(), torch.cuda.device_count(), 0)
+def resources(device: str = "auto") -> Resources:
+    """Count what there is. For the device `"cpu"`, CUDA is left alone."""
+    if not ray_is_connected():
+        return Resources(usable_cores(), 0 if device == "cpu" else local_gpus().usable, 0)
+    ray = sys.modules["ray"]
     totals = ray.cluster_resources()
     machines = sum(node["Alive"] for node in ray.nodes())
-    return Resources(int(totals.get("CPU", 0)), int(totals.get("GPU", 0)), machines)
+    gpus = int(totals.get("GPU", 0))
+    # Ray counts cards without trying them. Only this machine's can be tried from here.
+    if gpus and machines == 1 and device != "cpu" and local_gpus().problem:
+        gpus = min(gpus, local_gpus().usable)
+    return Resources(int(totals.get("CPU", 0)), gpus, machines)
+
+
+def ray_is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 def usable_cores() -> int:
@@ -88,24 +100,33 @@ def usable_cores() -> int:
 
 def cluster_address(given: str | None) -> str | None:
     """Under `ray job submit`, use the job's cluster unless the script has joined it already."""
-    joined = (ray := sys.modules.get("ray")) and ray.is_initialized()
-    return given or ("auto" if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not joined else None)
+    in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    return given or ("auto" if in_job and not ray_is_connected() else None)
 
 
 def resolve_device(device: str) -> str:
+    """Choose the device for work on this machine."""
     require_choice("device", device, DEVICES)
     if device == "cpu":
         return device
-    if device == "cuda" and not torch.cuda.is_available():
-        raise InputError("device cuda was asked for, but PyTorch finds no GPU")
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    usable, problem = local_gpus()
+    if usable:
+        return "cuda"
+    if problem:
+        problem += "; check that the driver and this build of PyTorch suit the card"
+    if device == "cuda":
+        raise InputError(f"device cuda was asked for, but {problem or 'PyTorch finds no GPU'}")
+    if problem:
+        _say_once(f"Using the CPU: {problem}")
+    return "cpu"
 
 
 def place(device: str, workers: int | None, job: Job, on_cluster: bool = False) -> Placement:
     """Fill in what was left open: Ray for a large job or on a cluster, else this process."""
-    cores, gpus, machines = resources()
+    cores, gpus, machines = resources(device)
     if on_cluster and workers is None:
-        cores, gpus = _free_share(cores, gpus)
+        cores, free_gpus = _free_share()
+        gpus = min(gpus, free_gpus)
     on_gpu = gpus and device != "cpu"
     # With fewer users each, workers would mostly wait for the largest.
     per_round = min(cores, max(2, job.users_per_round // USERS_PER_WORKER), MOST_DEFAULT_WORKERS)
@@ -113,7 +134,7 @@ def place(device: str, workers: int | None, job: Job, on_cluster: bool = False) 
         if on_gpu:
             # On one GPU, Ray would add milliseconds a round and no parallelism.
             workers = min(gpus, job.runs)
-            worthwhile = workers > 1 or (machines > 1 and not torch.cuda.is_available())
+            worthwhile = workers > 1 or (machines > 1 and not local_gpus().usable)
         elif job.runs >= per_round:
             workers = min(cores, job.runs)
             worthwhile = workers > 1 and job.examples_in_all >= FEWEST_EXAMPLES_FOR_WHOLE_RUNS
@@ -135,7 +156,7 @@ def place(device: str, workers: int | None, job: Job, on_cluster: bool = False) 
 def place_actors(device: str, workers: int) -> Placement:
     """Check a number of workers against the machine, or the Ray session if there is one."""
     require_count("workers", workers, least=0)
-    cores, gpus, machines = resources()
+    cores, gpus, machines = resources(device)
     if not (workers and machines):
         if workers > MOST_WORKERS_PER_CORE * cores:
             raise InputError(
@@ -144,8 +165,9 @@ def place_actors(device: str, workers: int) -> Placement:
             )
         return Placement(resolve_device(device), int(workers))
     require_choice("device", device, DEVICES)
-    where = f" on {machines} node{'s' * (machines > 1)} with {cores} CPUs and {gpus} GPUs"
-    device = "cuda" if gpus and device == "auto" else device.replace("auto", "cpu")
+    where = f" on {_counted(machines, 'node')} with {cores} CPUs and {gpus} GPUs"
+    if device == "auto":
+        device = "cuda" if gpus else "cpu"
     placement = Placement(device, int(workers), where=where)
     # Each worker needs a CPU, on a node that has its device.
     nodes = (node["Resources"] for node in sys.modules["ray"].nodes() if node["Alive"])
@@ -155,12 +177,23 @@ def place_actors(device: str, workers: int) -> Placement:
     return placement
 
 
-def _free_share(cores: int, gpus: int) -> tuple[int, int]:
+def _free_share() -> tuple[int, int]:
     """Count what others leave of a cluster, once a job that has just ended has let go."""
-    deadline = time.monotonic() + SECONDS_TO_LET_GO
+    ray, deadline = sys.modules["ray"], time.monotonic() + SECONDS_TO_LET_GO
     while True:
-        free = sys.modules["ray"].available_resources()
-        found = int(free.get("CPU", 0)), int(free.get("GPU", 0))
-        if found == (cores, gpus) or time.monotonic() > deadline:
-            return found
+        free, total = (
+            (int(amounts.get("CPU", 0)), int(amounts.get("GPU", 0)))
+            for amounts in (ray.available_resources(), ray.cluster_resources())
+        )
+        if free == total or time.monotonic() > deadline:
+            return free
         time.sleep(0.1)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+@cache
+def _say_once(notice: str) -> None:
+    notices.print(notice, style="yellow")

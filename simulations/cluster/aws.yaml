@@ -1,8 +1,10 @@
-# ray up simulations/cluster/aws.yaml
+# pip install '.[aws]' && ray up simulations/cluster/aws.yaml
 #
-# Before that, replace the three values in capitals. The security group must allow SSH from your
+# Before that, replace the four values in capitals. The security group must allow SSH from your
 # address, all traffic among its own members, and nothing else: one that Ray creates would allow
 # SSH from anywhere. The dashboard, which accepts jobs, listens on the head's loopback only.
+# The head's instance profile needs ec2:Describe*, RunInstances, CreateTags and
+# TerminateInstances, to manage the workers. Without one, Ray would grant all of EC2 and S3.
 cluster_name: fedrobust
 max_workers: 2
 
@@ -18,13 +20,15 @@ head_node_type: head
 available_node_types:
   head:
     resources: {}
-    node_config: &node
-      InstanceType: c7a.4xlarge
-      ImageId: YOUR_UBUNTU_24_04_AMI
-      SecurityGroupIds: [YOUR_SECURITY_GROUP]
-      BlockDeviceMappings:
-        - DeviceName: /dev/sda1
-          Ebs: {VolumeSize: 60, Encrypted: true}
+    node_config:
+      <<: &node
+        InstanceType: c7a.4xlarge
+        ImageId: YOUR_UBUNTU_24_04_AMI
+        SecurityGroupIds: [YOUR_SECURITY_GROUP]
+        BlockDeviceMappings:
+          - DeviceName: /dev/sda1
+            Ebs: {VolumeSize: 60, Encrypted: true}
+      IamInstanceProfile: {Name: YOUR_INSTANCE_PROFILE}
   worker:
     # Workers are sized from the nodes that are up, so the cluster does not scale on demand.
     min_workers: 2

@@ -1,19 +1,22 @@
 # kubectl apply -f simulations/cluster/rayjob.yaml
 #
-# Before that, install the KubeRay operator, and build and name the image of the Dockerfile here.
-# Nothing is exposed outside Kubernetes, and inside it the policy admits only this job's pods and
-# the operator. The policy needs a network plugin that enforces it.
+# Before that, install the KubeRay operator (1.5.1 or later), and build and name the image of the
+# Dockerfile here. Nothing is exposed outside Kubernetes. Inside it, Ray asks for a token that the
+# operator makes, and the policy admits only this job's pods and the operator. The policy needs a
+# network plugin that enforces it.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: fedrobust
 spec:
-  entrypoint: python /app/emnist.py --seed 1 2 3 --out /results/emnist --resume
+  entrypoint: python /app/emnist.py --data femnist --seed 1 2 3 --out /results/emnist --resume
   submissionMode: HTTPMode
   backoffLimit: 2  # each retry resumes from the checkpoints
   shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 3600  # the pods, and with them the logs, stay for an hour
   rayClusterSpec:
     rayVersion: "2.55.1"
+    authOptions: {mode: token}
     headGroupSpec:
       serviceType: ClusterIP
       rayStartParams:
@@ -27,9 +30,10 @@ spec:
           containers:
             - name: head
               image: &image YOUR_REGISTRY/fedrobust:latest
-              env: &quiet
-                - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-                - {name: RAY_USAGE_STATS_REPORT_URL, value: "disabled:"}
+              env:
+                - &no-statistics {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                - &no-report {name: RAY_USAGE_STATS_REPORT_URL, value: "disabled:"}
+                - {name: FEDROBUST_CACHE, value: /results/cache}  # a retry downloads nothing
               resources:
                 limits: {cpu: "2", memory: 8Gi}
               volumeMounts:
@@ -50,7 +54,7 @@ spec:
             containers:
               - name: worker
                 image: *image
-                env: *quiet
+                env: [*no-statistics, *no-report]
                 resources:
                   limits: {cpu: "6", memory: 12Gi}  # add nvidia.com/gpu to train on GPUs
 ---

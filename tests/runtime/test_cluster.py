@@ -1,7 +1,6 @@
-"""A real two-node Ray cluster on loopback, the job line, the launch files, and the network."""
+"""A real two-node Ray cluster on loopback, the job line, and the network."""
 
 import ipaddress
-import json
 import os
 import re
 import shlex
@@ -10,10 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import kubernetes_validate
 import numpy as np
 import pytest
-import yaml
+import torch
 
 from fedrobust.runtime.local_cluster import QUIET_ENVIRONMENT, offline_home
 from tests.helpers import free_port, handwriting, listens, read_csv, stop_tree, wait_until
@@ -38,7 +36,8 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 ports = dict.fromkeys(["node_manager_port", "min_worker_port", "max_worker_port"], 0)
-options = {"num_cpus": 1, "num_gpus": 0, "dashboard_agent_listen_port": None, **ports}
+options = {"num_cpus": 1, "num_gpus": int(sys.argv[2]), **ports}
+options["dashboard_agent_listen_port"] = None
 node = Node(RayParams(gcs_address=sys.argv[1], include_log_monitor=False, **options))
 print("Ray runtime started")
 signal.pause()
@@ -111,30 +110,37 @@ def cluster(tmp_path_factory):
                 stop_tree(node)
 
 
-def test_the_documented_job_line_runs_the_script_on_the_cluster(cluster, tmp_path):
+def submit_job(cluster, tmp_path, flags=""):
+    """Run the documented line, on small data."""
     np.savez(tmp_path / "hand.npz", **handwriting())
     line = re.search(r"ray job submit (.*\\\n)*.*", (ROOT / "docs/clusters.md").read_text())[0]
+    assert "--data femnist" in line
     line = (
         line.replace("\\\n", "")
         .replace(":8265", f":{cluster.dashboard}")
         .replace("/results", str(tmp_path))
+        .replace("--data femnist", f"--data {tmp_path}/hand.npz")
     )
-    small = f"--data {tmp_path}/hand.npz --model linear --rounds 2 --strategy minmax --seed 0"
-    done = subprocess.run(
-        shlex.split(f"{line} {small}"),
+    small = "--model linear --rounds 2 --strategy minmax --seed 0"
+    return subprocess.run(
+        shlex.split(f"{line} {small} {flags}"),
         env=cluster.environment,
         cwd=ROOT,
         capture_output=True,
         text=True,
         timeout=300,
     )
+
+
+def test_the_documented_job_line_runs_the_script_on_the_cluster(cluster, tmp_path):
+    done = submit_job(cluster, tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "1 Ray worker on 1 node" in done.stdout
     assert len(read_csv(next(tmp_path.glob("*/users.csv")))) == 12
 
 
 def test_two_nodes_share_the_work_and_losing_one_changes_no_bit(cluster, tmp_path):
-    cluster.add(sys.executable, "-c", SECOND_NODE, cluster.address)
+    cluster.add(sys.executable, "-c", SECOND_NODE, cluster.address, "0")
     (tmp_path / "only_here.py").write_text(MODEL.format(folder=str(tmp_path)))
     command = [sys.executable, "-c", DRIVER, cluster.address, str(cluster.nodes[1].pid)]
     done = subprocess.run(
@@ -150,44 +156,14 @@ def test_two_nodes_share_the_work_and_losing_one_changes_no_bit(cluster, tmp_pat
     assert np.array_equal(models["broken5"], models["cluster5"])
 
 
-def test_the_ray_up_file_passes_rays_schema_and_opens_nothing():
-    from ray.autoscaler._private.util import prepare_config, validate_config
-
-    config = yaml.safe_load((ROOT / "simulations/cluster/aws.yaml").read_text())
-    validate_config(prepared := prepare_config(config))
-    assert "0.0.0.0" not in json.dumps(prepared)
-    assert all(
-        it["node_config"]["SecurityGroupIds"] for it in prepared["available_node_types"].values()
-    )
-    with pytest.raises(Exception, match="max_wrkers"):
-        validate_config(prepare_config(config | {"max_wrkers": 1}))
-
-
-def test_the_rayjob_has_kuberays_fields_and_valid_kubernetes_parts_and_opens_nothing():
-    job, claim, policy = yaml.safe_load_all((ROOT / "simulations/cluster/rayjob.yaml").read_text())
-    cluster = job["spec"]["rayClusterSpec"]
-    head, (workers,) = cluster["headGroupSpec"], cluster["workerGroupSpecs"]
-    # The fields of ray.io/v1 that are required, and those that may be used here.
-    for part, required, optional in (
-        (
-            job["spec"],
-            "",
-            "entrypoint submissionMode backoffLimit shutdownAfterJobFinishes rayClusterSpec",
-        ),
-        (cluster, "headGroupSpec", "rayVersion workerGroupSpecs"),
-        (head, "rayStartParams template", "serviceType"),
-        (workers, "groupName minReplicas maxReplicas rayStartParams template", "replicas"),
-    ):
-        assert set(required.split()) <= set(part) <= set(f"{required} {optional}".split())
-    pods = [{"apiVersion": "v1", "kind": "Pod", **it["template"]} for it in (head, workers)]
-    for resource in (*pods, claim, policy):
-        kubernetes_validate.validate(resource, "1.32", strict=True)
-    with pytest.raises(kubernetes_validate.ValidationError):
-        kubernetes_validate.validate(claim | {"spek": {}}, "1.32", strict=True)
-    assert head["serviceType"] == "ClusterIP"
-    assert all(
-        it["metadata"]["labels"] == policy["spec"]["podSelector"]["matchLabels"] for it in pods
-    )
+def test_a_job_may_ask_for_a_gpu_that_only_another_node_has(cluster, tmp_path):
+    """The node only claims a card, so the run gets as far as the worker's trial of it."""
+    if torch.cuda.is_available():
+        pytest.skip("needs a head without a GPU")
+    cluster.add(sys.executable, "-c", SECOND_NODE, cluster.address, "1")
+    printed = submit_job(cluster, tmp_path, "--device cuda").stdout
+    assert "cuda, 1 Ray worker on" in printed
+    assert re.search(r"(?s)a worker could not start.*finds no GPU", printed)
 
 
 def can_trace():

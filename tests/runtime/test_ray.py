@@ -1,11 +1,13 @@
 """Real Ray. Clusters take seconds to start, so each test asks several things of one."""
 
 import ipaddress
+import ntpath
 import os
 import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -47,9 +49,14 @@ def test_300_users_a_round_repeat_exactly_and_leave_no_trace(tmp_path, monkeypat
 
 
 @pytest.fixture(scope="class")
-def cluster():
-    with local_cluster(2, int(DEVICE == "cuda")):
-        yield
+def cluster(tmp_path_factory):
+    """Its temporary folder has a path too long for a socket, as on many batch systems."""
+    folder = tmp_path_factory.mktemp("long" * 20)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_TMPDIR", raising=False)
+        patch.setenv("TMPDIR" if sys.platform == "linux" else "RAY_TMPDIR", str(folder))
+        with local_cluster(2, int(DEVICE == "cuda")):
+            yield folder
 
 
 @pytest.mark.usefixtures("cluster")
@@ -60,6 +67,14 @@ class TestInACallersSession:
         assert flat(on_ray.model) == pytest.approx(flat(in_process.model), abs=1e-6)
         assert on_ray.users["loss"] == pytest.approx(in_process.users["loss"], abs=1e-5)
         assert ray.is_initialized()
+
+    def test_rays_files_stay_in_the_users_temporary_folder(self, cluster):
+        assert list(cluster.glob("ray/session_*/logs/raylet.out"))
+
+    def test_ray_finds_the_stub_file_by_unix_and_windows_rules(self):
+        homes = ray.remote(lambda: [Path.home(), ntpath.expanduser("~")])
+        for home in ray.get(homes.remote()):
+            assert Path(home, "ray_bootstrap_config.yaml").exists()
 
     def test_every_listener_is_on_loopback(self):
         sockets = []
