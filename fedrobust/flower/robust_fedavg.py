@@ -71,6 +71,14 @@ class RobustFedAvg(FedAvg):
         self._optimizer = ServerOptimizer(server_optimizer, server_lr, server_momentum)
         self._reset()
 
+    def _reset(self) -> None:
+        self._rule: RunningRule | None = None
+        self._sent: NamedArrays = {}
+        self._lr: object = None
+        self._stepped_shapes: list[tuple[str, tuple[int, ...]]] = []
+        self._failures: list[FedrobustError] = []
+        self._has_trained = False
+
     def start(self, *args: Any, **options: Any) -> Result:
         self._reset()
         result = super().start(*args, **options)
@@ -136,14 +144,6 @@ class RobustFedAvg(FedAvg):
     def summary(self) -> None:
         _log.info("\t├──> Aggregator: %r, on the metric %r", self.aggregator, self.loss_key)
         super().summary()
-
-    def _reset(self) -> None:
-        self._rule: RunningRule | None = None
-        self._sent: NamedArrays = {}
-        self._lr: object = None
-        self._stepped_shapes: list[tuple[str, tuple[int, ...]]] = []
-        self._failures: list[FedrobustError] = []
-        self._has_trained = False
 
     def _start_rule(self, node_ids: Iterable[int]) -> RunningRule:
         nodes = np.array(sorted(node_ids), np.uint64)

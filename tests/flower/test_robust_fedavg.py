@@ -109,12 +109,18 @@ def test_whole_numbers_keep_their_type_unless_the_clients_change_it():
     }
 
 
-def test_the_median_covers_buffers_and_new_arrays():
+def test_a_rule_that_combines_updates_also_gets_buffers_and_new_arrays():
+    class Middle(fr.FedAvg):
+        def combine(self, updates, weights, cohort):
+            return np.median(updates, axis=0)
+
+        combine_buffers = combine
+
     def train(arrays, node, number):
         arrays = {"new": np.ones(2, "float32")} | arrays
         return {name: it + (1e9 if node == 0 else node) for name, it in arrays.items()}
 
-    assert_same_arrays(run(fr.RobustFedAvg("median"), train), run(FedMedian(), train))
+    assert_same_arrays(run(fr.RobustFedAvg(Middle()), train), run(FedMedian(), train))
 
 
 def test_momentum_is_flowers_and_survives_a_new_array():

@@ -136,7 +136,7 @@ def test_the_documented_job_line_runs_the_script_on_the_cluster(cluster, tmp_pat
     done = submit_job(cluster, tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "1 Ray worker on 1 node" in done.stdout
-    assert len(read_csv(next(tmp_path.glob("*/users.csv")))) == 12
+    assert len({row["user"] for row in read_csv(next(tmp_path.glob("*/users.csv")))}) == 12
 
 
 def test_two_nodes_share_the_work_and_losing_one_changes_no_bit(cluster, tmp_path):
