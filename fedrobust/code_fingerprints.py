@@ -8,6 +8,7 @@ import argparse
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
@@ -15,7 +16,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import cache, cached_property, partial, partialmethod
 from pathlib import Path, PurePath
-from types import FunctionType, ModuleType, NoneType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from fedrobust.bytecode import read_code
 from fedrobust.fingerprints import fingerprint, hashed
 
 DEEPEST = 60
-_PLAIN = NoneType | int | float | complex | str | bytes | range | slice | np.generic | Enum
+_PLAIN = int | float | complex | str | bytes | range | slice | np.generic | Enum | None
 
 
 def code_fingerprint(value: object, with_values: bool = True) -> str | None:
@@ -56,10 +57,10 @@ class _Walk:
         return self._text(self._top, False)
 
     def _text(self, value: Any, counts: bool) -> str:
-        if isinstance(value, str | PurePath) and PurePath(value).is_absolute():
+        if isinstance(value, str | PurePath) and os.path.isabs(value):  # noqa: PTH117 (faster)
             return ""  # it changes when the folder moves
         if isinstance(value, _PLAIN | PurePath) or _is_array(value):
-            return fingerprint(value) if counts else ""
+            return fingerprint(_dense(value)) if counts else ""
         if (key := (id(value), counts)) not in self._seen and self._depth < DEEPEST:
             self._seen[key] = value, ""  # for those that refer back to it
             self._depth += 1
@@ -125,6 +126,8 @@ class _Walk:
         if not (is_own or is_namespace or is_rule or callable(value)):
             return []
         parts = [self._text(type(value), is_own or counts)]
+        if counts and isinstance(value, np.ufunc):
+            parts.append(value.__name__)
         if is_own:
             counts = self._with_values or value is not self._top
         attributes = dict(getattr(value, "__dict__", {}))
@@ -163,6 +166,15 @@ class _Walk:
 def _is_array(value: object) -> bool:
     torch = sys.modules.get("torch")
     return isinstance(value, np.ndarray) or bool(torch and torch.is_tensor(value))
+
+
+def _dense(value: Any) -> Any:
+    """Give a sparse tensor as its positions and values."""
+    torch = sys.modules.get("torch")
+    if not (torch and torch.is_tensor(value)) or value.layout == torch.strided:
+        return value
+    entries = value.detach().to_sparse().coalesce()
+    return entries.indices(), entries.values()
 
 
 def _defaults(function: FunctionType) -> list[Any]:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fedrobust.aggregators.base import Aggregator
+from fedrobust.aggregators.calls import start_from
+from fedrobust.aggregators.coordinatewise import FEWEST_USERS_TO_TRIM, TrimmedMean
 from fedrobust.errors import InputError
 from fedrobust.settings import DEFAULT_COHORT, Settings, make_settings
 from fedrobust.strategies import OWN_SETTINGS, Rule, Spec, checked_rule, describe, method_of
@@ -75,6 +77,23 @@ def with_cohort(run: Run, default: int | None, training_users: int) -> Run:
         return run
     size = min(default or DEFAULT_COHORT, training_users)
     return run._replace(settings=replace(run.settings, users_per_round=size))
+
+
+def with_trimming(run: Run, is_format_1: bool) -> Run:
+    """Refuse a trimmed mean that can trim nobody, except in a folder whose runs were made so."""
+    if not (isinstance(run.rule, TrimmedMean) and run.rule.trim):
+        return run
+    if is_format_1:
+        rule = copy.copy(run.rule)
+        start_from(rule, {"fewest_trimmed": 0})
+        return run._replace(rule=rule)
+    users = run.settings.users_per_round
+    if users and users < FEWEST_USERS_TO_TRIM:
+        raise InputError(
+            f"{run.label} can trim nobody in a cohort of {users}; "
+            f"use at least {FEWEST_USERS_TO_TRIM} users a round, or fedavg"
+        )
+    return run
 
 
 def _label(

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,13 @@ from torch import nn
 
 from fedrobust.aggregators.base import Aggregator
 from fedrobust.aggregators.calls import restore_state
-from fedrobust.aggregators.coordinatewise import FEWEST_USERS_TO_TRIM, TrimmedMean
 from fedrobust.assessment import Assessment
 from fedrobust.data.federation import Federation
-from fedrobust.errors import DivergedError, FedrobustError, InputError
+from fedrobust.errors import DivergedError, FedrobustError, InputError, blaming
 from fedrobust.experiment import Callback, Experiment, RoundReport
 from fedrobust.files import WriteError
 from fedrobust.flower.nodes import Nodes
-from fedrobust.planning import Run
+from fedrobust.planning import Run, with_trimming
 from fedrobust.prediction import Interface
 from fedrobust.results.checkpoint import Arrays, as_array, as_facts, joined, section
 from fedrobust.results.folder import LOGS, RunFiles, RunFolder
@@ -108,7 +107,7 @@ class Runner:
         self._warned: set[str] = set()
         is_format_1 = bool(folder and folder.begun and folder.begun.get("format") == 1)
         for task in tasks:
-            task.run = _as_in_format_1(task.run) if is_format_1 else _able_to_trim(task.run)
+            task.run = with_trimming(task.run, is_format_1)
         if folder:
             configs = [_config(task) for task in tasks]
             names = folder.saved_names(configs)
@@ -285,26 +284,8 @@ def _caveat(run: Run, checkpoint: Arrays) -> str | None:
     rule = copy.copy(run.rule)
     if saved := section(section(checkpoint, "strategy"), "rule"):  # a worker may have trained it
         restore_state(rule, saved)
-    return rule.caveat()
-
-
-def _able_to_trim(run: Run) -> Run:
-    users = run.settings.users_per_round or FEWEST_USERS_TO_TRIM
-    if isinstance(run.rule, TrimmedMean) and run.rule.trim and users < FEWEST_USERS_TO_TRIM:
-        raise InputError(
-            f"{run.label} can trim nobody in a cohort of {users}; "
-            f"use at least {FEWEST_USERS_TO_TRIM} users a round, or fedavg"
-        )
-    return run
-
-
-def _as_in_format_1(run: Run) -> Run:
-    """Let runs that are added to such a folder trim as those in it did."""
-    if type(run.rule) is not TrimmedMean:
-        return run
-    rule = replace(run.rule)
-    rule.state["fewest_trimmed"] = 0
-    return run._replace(rule=rule)
+    with blaming(f"{type(rule).__name__}.caveat"):
+        return rule.caveat()
 
 
 def _config(task: Task) -> dict[str, Any]:

@@ -174,8 +174,9 @@ def _parameters(rule: Rule) -> dict[str, str]:
             continue
         unshown.pop(attribute, None)
         value = getattr(rule, attribute)
-        # Flower's functions that average metrics have no part in training.
-        if key.endswith("metrics_aggr_fn") or value is parameter.default is None:
+        # Flower puts its own functions in the place of None. Metrics have no part in training.
+        is_flowers = inspect.isfunction(value) and str(value.__module__).startswith("flwr.")
+        if (is_flowers and parameter.default is None) or key.endswith("metrics_aggr_fn"):
             continue
         if isinstance(value, _PLAIN) or value is not parameter.default:
             shown[key] = _text(value)

@@ -14,12 +14,13 @@ from fedrobust.user_code import load_definition
 from tests.helpers import quietly, random_federation
 
 NOTEBOOK = """
-import argparse, dataclasses, functools, math, torch
+import argparse, dataclasses, functools, math, numpy, torch
 from torch import nn
 import torch.nn.functional as F
 SCALE, CONFIG, LOG, calls = 11, {"shift": 12}, [], 0
 ARGS = argparse.Namespace(gain=13, rounds=5)
 OFFSET = torch.full((1,), 14.0)
+GRAPH, SQUASH = torch.eye(2).to_sparse() * 29, numpy.tanh
 SMOOTH = nn.CrossEntropyLoss(label_smoothing=0.15)
 def unused(): return 99
 @functools.cache
@@ -52,7 +53,7 @@ class Net(Base):
         try:
             y = self.squash(self.activation(self.layers(x))) * self.width * self.options.slope
         except KeyError:
-            y = SMOOTH(x, x)
+            y = SMOOTH(x, x) + GRAPH + SQUASH(x)
         parts = [part + 26 for part in (cached(), decorated(), self.bias, self.extra)]
         return helper(y) * SCALE + CONFIG["shift"] + ARGS.gain + OFFSET + math.floor(sum(parts))
 model = Net(27, F.relu)
@@ -68,8 +69,9 @@ def defined(source):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        *((str(number), str(number + 50)) for number in range(11, 29)),
+        *((str(number), str(number + 50)) for number in range(11, 30)),
         ("F.relu", "F.gelu"),
+        ("numpy.tanh", "numpy.exp"),
         ("math.floor", "math.ceil"),
         ("keepdim=", "keepdims="),
         ("KeyError", "OSError"),

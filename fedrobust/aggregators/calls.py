@@ -98,6 +98,11 @@ class RunningRule:
         return seeded_globals(self._seed, round, _METHODS.index(method))
 
 
+def start_from(aggregator: Aggregator, state: dict[str, Any]) -> None:
+    """Add to the state with which the rule begins each run."""
+    vars(aggregator)[_FIRST_STATE] = vars(aggregator).get(_FIRST_STATE, aggregator.state) | state
+
+
 def restore_state(aggregator: Aggregator, saved: Mapping[str, NDArray[Any]]) -> None:
     vars(aggregator)["state"] = {
         key: value.copy() if value.ndim else value.item() for key, value in saved.items()

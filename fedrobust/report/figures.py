@@ -35,36 +35,34 @@ MOST_BINS = 8
 
 
 def histograms(study: Study) -> Figure:
-    """Each user's test error. Dashed lines are the 10th and 90th percentiles; seeds are pooled."""
+    """Each user's test error. Seeds are pooled."""
     unit = study.unit
     errors = {name: unit.scale * study.pooled(name, "errors") for name in study.runs}
     largest = max(values.max() for values in errors.values()) or 1.0
     bins = int(np.clip(2 * math.sqrt(max(map(len, errors.values()))), 10, 60))
+    marked = ("worst",) if study.has_few_users else ("p10", "p90")
     columns = 1 if len(errors) <= 6 else 2
     figure, panels = _panels(len(errors), columns, 1.1)
     for index, (panel, name) in enumerate(zip(panels, errors, strict=True)):
-        mean, p10, p90 = (
-            study.values(name, f"{key}_error").mean() for key in ("mean", "p10", "p90")
-        )
+        values = {label: study.values(name, f"{label}_error").mean() for label in ("mean", *marked)}
         panel.stairs(
             *np.histogram(errors[name], bins, (0, largest)),
             fill=True,
             color=_colour(index),
             alpha=0.75,
         )
-        for percentile in (p10, p90):
-            panel.axvline(unit.scale * percentile, color="0.15", linestyle="--", linewidth=1.1)
+        for label in marked:
+            panel.axvline(unit.scale * values[label], color="0.15", linestyle="--", linewidth=1.1)
         _name_panel(panel, name, index, 84 // columns)
-        numbers = f"mean {unit(mean)}\np10 {unit(p10)}\np90 {unit(p90)}"
+        numbers = "\n".join(f"{label} {unit(value)}" for label, value in values.items())
         panel.annotate(numbers, (1, 1), xycoords="axes fraction", ha="right", va="top", bbox=_PLATE)
         panel.yaxis.set_major_locator(MaxNLocator(3, integer=True))
     panels[0].set_xlim(0, 1.15 * largest)
     seeds = max(map(len, study.runs.values()))
     title = f"{study.facts['dataset']}: {len(study.first.users):,} test users"
     figure.suptitle(f"{title}, {seeds} seeds" if seeds > 1 else title)
-    return _labelled(
-        figure, f"a user's test {unit.name}; dashed: 10th and 90th percentiles", "users"
-    )
+    dashed = "the worst site" if study.has_few_users else "10th and 90th percentiles"
+    return _labelled(figure, f"a user's test {unit.name}; dashed: {dashed}", "users")
 
 
 def quantiles(study: Study) -> Figure:

@@ -1,8 +1,10 @@
 """The closing tables."""
 
+import math
 from pathlib import Path
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -21,8 +23,7 @@ from fedrobust.results.rows import (
 from fedrobust.results.statistics import Unit
 from fedrobust.settings import FEW_USERS
 
-# Beside the sites' names, the longest cell, 100.00±10.00, with its padding.
-SITE_WIDTH, CELL_WIDTH = 14, 13
+PADDING = 2
 
 
 def print_outcome(outcome: Outcome, folder: Path) -> None:
@@ -40,11 +41,12 @@ def print_outcome(outcome: Outcome, folder: Path) -> None:
 
     errors = error_columns(unit, len(users[TEST]))
     tables = []
+    width = console.width if console.is_terminal else math.inf
     if VALIDATION in summary:
         columns = error_columns(unit, len(users[VALIDATION]))
         tables.append(_statistics(outcome, f"{unit.name} {on(VALIDATION)}", columns, VALIDATION))
     if len(users[TEST]) < FEW_USERS:
-        tables = _sites(outcome, f"{unit.name} {on(TEST)}", unit, console.width) + tables
+        tables = _sites(outcome, f"{unit.name} {on(TEST)}", unit, width) + tables
     else:
         tables.append(_statistics(outcome, f"{unit.name} {on(TEST)}", errors))
     for attack in summary.get("attacks", ()):
@@ -52,7 +54,8 @@ def print_outcome(outcome: Outcome, folder: Path) -> None:
         tables.append(_statistics(outcome, title, errors, "attacks", attack))
     if "fairness" in summary:
         tables.append(_statistics(outcome, "fairness on test examples", FAIRNESS, "fairness"))
-    console.print(*tables)
+    for table in tables:
+        Console(width=max(console.width, table.min_width or 0)).print(table)
     for line in no_better_than_constant(by_strategy(it.summary for it in outcome.results)):
         print(line)
     print(f"Wrote {folder}: report.html, histogram.png, summary.json, users.csv and the models")
@@ -72,7 +75,7 @@ def _statistics(outcome: Outcome, title: str, columns: Columns, *place: str) -> 
     return table
 
 
-def _sites(outcome: Outcome, title: str, unit: Unit, width: int) -> list[Table]:
+def _sites(outcome: Outcome, title: str, unit: Unit, width: float) -> list[Table]:
     """Sites by strategies, in as many tables as it takes to fit the terminal."""
     errors: dict[str, list[dict[str, float]]] = {}
     for result in outcome.results:
@@ -81,14 +84,23 @@ def _sites(outcome: Outcome, title: str, unit: Unit, width: int) -> list[Table]:
         by_site = dict(zip(map(str, sites), values, strict=True))
         errors.setdefault(result.summary["strategy"], []).append(by_site)
     head, rows = site_rows(by_strategy(it.summary for it in outcome.results), errors, unit)
-    tables, at_a_time = [], max((width - SITE_WIDTH) // CELL_WIDTH, 1)
-    for start in range(1, len(head), at_a_time):
-        table, shown = _empty(outcome, title), slice(start, start + at_a_time)
-        table.add_column(head[0], overflow="fold")
-        for name in head[shown]:
-            table.add_column(Text(name), justify="right", overflow="fold")
+    widths = [max(map(cell_len, column)) + PADDING for column in zip(head, *rows, strict=True)]
+    groups: list[list[int]] = []
+    for column in range(1, len(head)):
+        if not groups or sum(widths[it] for it in (*groups[-1], column)) + PADDING > width:
+            groups.append([0])
+        groups[-1].append(column)
+    tables = []
+    for group in groups:
+        table = _empty(outcome, title)
+        needed = max(table.min_width or 0, sum(widths[it] for it in group) + PADDING)
+        table.min_width = int(min(needed, width))
+        for column in group:
+            table.add_column(
+                Text(head[column]), justify="right" if column else "left", overflow="fold"
+            )
         for row in rows:
-            table.add_row(Text(row[0]), *row[shown], end_section=row is rows[-3])
+            table.add_row(*(Text(row[it]) for it in group), end_section=row is rows[-3])
         tables.append(table)
     if failures := [f"{name}: {verdict}" for name, verdict in _failures(outcome)]:
         tables[-1].caption = Text("\n".join([str(tables[-1].caption or ""), *failures]).strip())
