@@ -9,11 +9,10 @@ from functools import lru_cache
 import numpy as np
 from flwr.app import Context
 
-from fedrobust.data.scaling import scaling_kind
 from fedrobust.data.sources import load
 from fedrobust.errors import InputError
 from fedrobust.flower.client import client_app
-from fedrobust.models.building import build_model
+from fedrobust.preparation import prepare
 from fedrobust.runtime.placement import resolve_device
 from fedrobust.training.trainer import Trainer, TrainerSetup
 
@@ -33,10 +32,8 @@ def _trainer(
     if share >= len(federation.users):
         raise InputError(f"{len(federation.users)} users are too few for {shares} nodes")
     federation = federation.select(np.arange(share, len(federation.users), shares))
-    module = build_model(model, federation.example_shape, classes, seed=0)
-    return Trainer(
-        federation, TrainerSetup(module, resolve_device(device), scaling=scaling_kind(federation))
-    )
+    prepared = prepare(federation, model, outputs=classes)
+    return Trainer(prepared.data, TrainerSetup(prepared.match, resolve_device(device)))
 
 
 def trainer_for(context: Context) -> Trainer:

@@ -1,6 +1,5 @@
 """What is measured of a finished model besides its error: under attack, and between groups."""
 
-import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +8,8 @@ import torch
 
 from fedrobust.data.federation import Federation
 from fedrobust.data.split import TEST, split_data
+from fedrobust.models.copying import copied_with
+from fedrobust.models.heads import WithLogits
 from fedrobust.objectives.base import Batch
 from fedrobust.objectives.catalog import parse_attack
 from fedrobust.objectives.loss import predictions
@@ -57,12 +58,15 @@ class Assessment:
         side = split_data(data, settings)[TEST]
         rows, sizes = side.portion.rows(data, side.users, user_keys(data.users[side.users]))
         device = torch_device(self.setup.device == "cuda" and torch.cuda.is_available())
-        examples = Examples(data, device, self.setup.tokens, self.setup.scaling.inputs)
+        matched = self.setup.model
+        examples = Examples(data, device, matched.tokens, matched.scaling.inputs)
         examples.rescale(result.scaling)
-        model, loss = (
-            examples.exposed(copy.deepcopy(result.model).to(device)),
-            self.setup.loss.to(device),
-        )
+        # As the nodes have it: perhaps with its probabilities turned into logits.
+        module, loss = copied_with(matched.module, matched.loss)
+        module.to(device).eval()
+        own = module.module if isinstance(module, WithLogits) else module
+        own.load_state_dict(result.model.state_dict())
+        model, loss = examples.exposed(module), loss.to(device)
 
         def batches() -> Iterator[Batch]:
             chunks = torch.from_numpy(rows).to(device).split(EXAMPLES_PER_PASS[device.type])
@@ -71,7 +75,7 @@ class Assessment:
         if data.groups is not None and self._has_groups:
             with torch.no_grad():
                 outputs = torch.cat([model(batch.inputs) for batch in batches()])
-            classes = predictions(outputs, result.interface.threshold, False).cpu().numpy()
+            classes = predictions(outputs, loss.threshold, False).cpu().numpy()
             result.summary["fairness"] = parity(classes, data.groups[rows])
         for text in set(self.attacks) - set(errors):
             with own_generator(device) as generator:

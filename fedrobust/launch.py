@@ -10,26 +10,22 @@ from torch import nn
 
 from fedrobust.assessment import Assessment
 from fedrobust.data.federation import Federation
-from fedrobust.data.scaling import PIXELS, ScalingKind, scaling_kind
 from fedrobust.data.split import TRAIN, given_sizes, split_users
 from fedrobust.errors import InputError, require_choice
 from fedrobust.experiment import Callback
+from fedrobust.fingerprints import fingerprint
 from fedrobust.flower.client import client_app
 from fedrobust.flower.grid import WorkerGrid, serve
 from fedrobust.flower.nodes import Nodes
 from fedrobust.models.building import (
     Model,
-    build_model,
-    default_model,
-    materialized,
-    reseeded,
 )
-from fedrobust.models.checks import check_loss, check_model, probe_inputs
-from fedrobust.objectives.loss import Loss, LossFunction
+from fedrobust.objectives.loss import LossFunction
 from fedrobust.planning import Run, as_list, with_cohort
-from fedrobust.prediction import Interface
+from fedrobust.preparation import prepare
 from fedrobust.results.environment import hardware, versions
 from fedrobust.results.folder import RunFolder
+from fedrobust.results.format1 import as_it_was_read, is_format_1, with_old_defaults
 from fedrobust.results.identity import identity
 from fedrobust.results.result import Outcome
 from fedrobust.results.tensorboard import require_tensorboard
@@ -37,7 +33,7 @@ from fedrobust.runner import NodesFor, Runner, Task, stretch_handler
 from fedrobust.runtime.placement import Job, cluster_address, place
 from fedrobust.runtime.workers import Handler, InProcessWorker, Workers, start_workers
 from fedrobust.settings import PRECISIONS, Settings
-from fedrobust.suitability import check_objectives
+from fedrobust.suitability import check_suitability
 from fedrobust.terminal import notices
 from fedrobust.training.trainer import Trainer, TrainerSetup
 from fedrobust.user_code import load_loss
@@ -51,6 +47,7 @@ class Options(NamedTuple):
     workers: int | None = None
     device: str = "auto"
     precision: str = "auto"
+    scaling: str = "auto"
     ray_address: str | None = None
     tensorboard: bool = False
     progress: bool = True
@@ -74,29 +71,28 @@ def launch(
     options: Options,
     folder: RunFolder | None,
 ) -> Outcome:
+    if not isinstance(data, Federation):
+        raise InputError("data must be a Federation, from fedrobust.load or Federation.from_arrays")
+    begun = folder.begun if folder else None
+    if begun and is_format_1(begun):
+        data, runs = as_it_was_read(data, begun), [with_old_defaults(run) for run in runs]
+        model = begun["shared"]["model"] if model is None else model
     runs = _checked_runs(data, runs, options)
-    model = default_model(data.example_shape) if model is None else model
-
-    def drawn(seed: int) -> nn.Module:
-        return materialized(
-            build_model(model, data.example_shape, data.classes or 1, seed), data, seed
-        )
-
-    module = drawn(0)
-    initial_model = cache(lambda seed: reseeded(module, drawn(seed)))
-    loss = Loss(load_loss(options.loss) if isinstance(options.loss, str) else options.loss)
-    interface = _checked_interface(data, module, loss)
-    check_objectives(data, module, loss, interface, runs, options.attacks)
+    loss = load_loss(options.loss) if isinstance(options.loss, str) else options.loss
+    prepared = prepare(data, model, loss, options.scaling, format_1=is_format_1(begun))
+    check_suitability(prepared, runs, options.attacks)
     # Before the workers start, so that they inherit the data's fingerprint.
-    shared = identity(data, model, module, loss.function) | {"precision": options.precision}
-    job = size_up(data, module, [run.settings for run in runs])
+    shared = identity(data, prepared.model, prepared.module, loss)
+    shared |= {"precision": options.precision, "scaling": options.scaling}
+    if runs[0].settings.split == "given":
+        shared["given_split"] = fingerprint(data.splits)
+    data, interface = prepared.data, prepared.interface
+    initial_model = cache(prepared.initial_model)
+    job = size_up(data, prepared.module, [run.settings for run in runs])
     with _cluster(address := cluster_address(options.ray_address)):
         placement = place(options.device, options.workers, job, on_cluster=bool(address))
         tasks = [Task(run, initial_model(run.settings.seed), placement.shards) for run in runs]
-        kind = ScalingKind() if interface.tokens else scaling_kind(data)
-        setup = TrainerSetup(
-            module, placement.device, options.precision, loss, interface.tokens, kind
-        )
+        setup = TrainerSetup(prepared.match, placement.device, options.precision)
         assess = Assessment(data, setup, options.attacks)
         runner = Runner(
             tasks, interface, folder, shared, options.progress, options.tensorboard, assess
@@ -104,8 +100,9 @@ def launch(
         if options.progress:
             left = f"; {len(runner.pending)} of {len(runs)} runs to do" * (len(runs) > 1)
             notices.print(f"{data!r}; {placement}{left}")
+            notices.print("Inputs: " + "; ".join(prepared.described_inputs()))
         provenance = {"device": placement.device, "workers": placement.workers}
-        provenance["inputs"] = data.schema.described() if data.schema else []
+        provenance["inputs"] = prepared.described_inputs()
         provenance |= {"versions": versions(), "hardware": hardware(placement.device)}
         try:
             if runner.pending:
@@ -149,13 +146,9 @@ def _host_of_runs(setup: TrainerSetup, data: Federation) -> Handler:
 
 
 def _checked_runs(data: Federation, runs: list[Run], options: Options) -> list[Run]:
-    if not isinstance(data, Federation):
-        raise InputError("data must be a Federation, from fedrobust.load or Federation.from_arrays")
     require_choice("precision", options.precision, PRECISIONS)
     if options.tensorboard:
         require_tensorboard()
-    if len(data.example_shape) != 3 and any(run.settings.augment for run in runs):
-        raise InputError(f"augment needs images; the examples have shape {data.example_shape}")
     facts = len(data.users), data.splits is not None
     runs = [run._replace(settings=run.settings.with_split(*facts)) for run in runs]
     given = given_sizes(data)
@@ -163,16 +156,6 @@ def _checked_runs(data: Federation, runs: list[Run], options: Options) -> list[R
     return [
         with_cohort(run, options.cohort, users) for run, users in zip(runs, training, strict=True)
     ]
-
-
-def _checked_interface(data: Federation, module: nn.Module, loss: Loss) -> Interface:
-    inputs = probe_inputs(module, data)
-    outputs = check_model(module, inputs, data.classes)
-    check_loss(loss.to(torch.device("cpu")).unreduced, outputs, data.classes)
-    tokens = not inputs.is_floating_point()
-    pixels = not tokens and scaling_kind(data).inputs == PIXELS
-    threshold = loss.threshold if data.classes and outputs[0].numel() == 1 else 0.0
-    return Interface(data.example_shape, data.classes, pixels, tokens, threshold, data.schema)
 
 
 def _cluster(address: str | None) -> AbstractContextManager[None]:

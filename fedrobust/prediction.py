@@ -84,6 +84,8 @@ class Predictor:
         features, shape = np.asarray(raw), self.interface.shape
         if (1, *features.shape[1:]) == shape:
             features = features[:, None]
+        elif len(shape) == 3 and shape != features.shape[1:] == (*shape[1:], shape[0]):
+            features = np.ascontiguousarray(np.moveaxis(features, -1, 1))
         if features.shape[1:] != shape:
             raise InputError(f"expected examples of shape {shape}, one a row; got {features.shape}")
         if not np.isfinite(features).all():
@@ -126,10 +128,12 @@ def load_model(
     interface = Interface(**facts | {"shape": tuple(facts["shape"]), "schema": schema})
     given = summary["model"] if model is None else model
     module = build_model(given, interface.shape, interface.classes or 1, seed=0)
+    module.eval()  # as it was saved: a layer may fold its weights together in this mode
     try:
         module.load_state_dict(load_file(files / "model.safetensors"))
         scaling = Scaling.of(**load_file(files / "scaling.safetensors"))
     except (RuntimeError, SafetensorError, OSError) as error:
         detail = first_line(error) if isinstance(error, OSError) else " ".join(str(error).split())
         raise InputError(f"cannot load the model in {files}: {detail}") from error
-    return Predictor(module.eval(), scaling, interface)
+    module.eval()
+    return Predictor(module, scaling, interface)

@@ -1,33 +1,57 @@
-"""Refuses an objective or attack that does not suit the data, the model or the loss."""
+"""Refuses a setting, objective or attack that does not suit the data, the model or the loss."""
 
-import copy
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import nn
 
 from fedrobust.data.federation import Federation
+from fedrobust.data.split import split_data
 from fedrobust.errors import InputError, first_line
+from fedrobust.models.building import has_channels_last
+from fedrobust.models.copying import copied
 from fedrobust.objectives import FiniteMax, Renyi, Trades, Wasserstein
 from fedrobust.objectives.catalog import parse_attack, parse_objective
 from fedrobust.objectives.loss import Loss
 from fedrobust.planning import Run
 from fedrobust.prediction import Interface
+from fedrobust.preparation import Prepared
+from fedrobust.randomness import user_keys
+from fedrobust.settings import Settings
 from fedrobust.training.examples import MOST_CLASSES_PROBED
 
 
-def check_objectives(
-    data: Federation,
-    module: nn.Module,
-    loss: Loss,
-    interface: Interface,
-    runs: list[Run],
-    attacks: Sequence[str],
-) -> None:
+def check_suitability(prepared: Prepared, runs: list[Run], attacks: Sequence[str]) -> None:
+    shape = prepared.data.example_shape
+    if any(run.settings.augment for run in runs) and (len(shape) != 3 or has_channels_last(shape)):
+        raise InputError(
+            f"augment needs images of shape (channels, height, width); the examples have {shape}"
+        )
+    if prepared.match.loss.ignored:
+        for settings in {run.settings.seed: run.settings for run in runs}.values():
+            _require_counted_rows(prepared.data, prepared.match.loss, settings)
+    _check_objectives(prepared, runs, attacks)
+
+
+def _require_counted_rows(data: Federation, loss: Loss, settings: Settings) -> None:
+    for name, side in split_data(data, settings).items():
+        rows, sizes = side.portion.rows(data, side.users, user_keys(data.users[side.users]))
+        counted = np.repeat(side.users, sizes)[loss.counts(data.labels[rows])]
+        if len(without := np.setdiff1d(side.users, counted)):
+            raise InputError(
+                f"the loss ignores all the {name} examples of user {data.users[without[0]]}, who "
+                "therefore has no loss and no error; leave that user, or the ignored rows, out"
+            )
+
+
+def _check_objectives(prepared: Prepared, runs: list[Run], attacks: Sequence[str]) -> None:
+    data, interface = prepared.data, prepared.interface
+    module, loss = prepared.match.module, prepared.match.loss
     chosen = {text: parse_objective(text) for run in runs if (text := run.settings.objective)}
     for text, part in (*chosen.items(), *((text, parse_attack(text)) for text in attacks)):
         if isinstance(part, FiniteMax | Trades | Renyi) and (
-            interface.threshold or not data.classes
+            (interface.threshold and loss.threshold) or not data.classes
         ):
             raise InputError(f"{text} needs a classifier that returns logits")
         if isinstance(part, Renyi):
@@ -57,4 +81,6 @@ def _is_a_mean(module: nn.Module, loss: Loss, interface: Interface) -> bool:
         if interface.classes
         else torch.linspace(0, 1, count)
     )
-    return loss.is_a_mean(copy.deepcopy(module).eval()(inputs), targets)
+    module = copied(module)
+    module.eval()
+    return loss.is_a_mean(module(inputs), targets)

@@ -19,13 +19,27 @@ def load_definition(reference: str) -> Any:
     path, name = Path(match["file"]).expanduser(), match["name"]
     if not path.is_file():
         raise InputError(f"no such file: {path}")
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)  # like a script, it may import its neighbours
+    package, root = _package_of(path.resolve())
+    for folder in (path.resolve().parent, root):
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))  # like a script, it may import its neighbours
     with blaming(str(path)):
-        definition = runpy.run_path(str(path)).get(name)
+        # The name tells the file's relative imports which package it is in.
+        run_name = f"{package}.<run_path>" if package else None
+        definition = runpy.run_path(str(path), run_name=run_name).get(name)
     if not callable(definition):
         raise InputError(f"{path} has no class or function named {name}")
     return definition
+
+
+def _package_of(file: Path) -> tuple[str, Path]:
+    """Return the dotted name of the file's package, if any, and the folder that holds that."""
+    root = file.parent
+    while (root / "__init__.py").exists():
+        root = root.parent
+    if root == file.parent and re.search(rb"^\s*from\s+\.", file.read_bytes(), re.MULTILINE):
+        root = root.parent  # a package needs no __init__.py
+    return ".".join(file.parent.relative_to(root).parts), root
 
 
 def load_loss(reference: str) -> Any:

@@ -4,6 +4,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
@@ -11,12 +12,13 @@ from flwr.serverapp import Grid, ServerApp
 from fedrobust.data.scaling import PIXELS
 from fedrobust.errors import InputError
 from fedrobust.flower.nodes import Nodes
-from fedrobust.models.building import build_model, name_of, reseeded
-from fedrobust.models.checks import check_model
+from fedrobust.models.building import build_model, is_built_in, name_of, reseeded
+from fedrobust.models.matching import Match, Sample, match
 from fedrobust.planning import plan_runs, with_cohort
 from fedrobust.prediction import Interface
 from fedrobust.results.environment import versions
 from fedrobust.results.folder import RunFolder
+from fedrobust.results.format1 import is_format_1, with_old_defaults
 from fedrobust.results.table import print_outcome
 from fedrobust.runner import Runner, Task
 from fedrobust.settings import Settings
@@ -34,10 +36,18 @@ def main(grid: Grid, context: Context) -> None:
     with RunFolder(out, config["resume"]) as folder:
         nodes = Nodes(grid, expected=config["nodes"])
         shape, model = nodes.example_shape, config["model"]
-        seeds = 0, config["seed"]
-        module = reseeded(*(build_model(model, shape, config["classes"], seed) for seed in seeds))
-        check_model(module, torch.zeros(2, *shape), nodes.classes)
-        interface = Interface(shape, config["classes"], pixels=nodes.scaling_kind.inputs == PIXELS)
+        module, drawn = (
+            build_model(model, shape, config["classes"], it) for it in (0, config["seed"])
+        )
+        # The server has no data, so it examines the model on noise.
+        noise = torch.randn(6, *shape, generator=torch.Generator().manual_seed(0))
+        sample = Sample(noise, np.arange(nodes.classes or 2), nodes.classes)
+        threshold = match(Match(module), sample, is_built_in(model)).threshold
+        module = reseeded(module, drawn)
+        pixels = nodes.scaling_kind.inputs == PIXELS
+        interface = Interface(shape, config["classes"], pixels, threshold=threshold)
+        if is_format_1(folder.begun):
+            run = with_old_defaults(run)
         shared = {"dataset": nodes.dataset, "data_fingerprint": nodes.fingerprint}
         run = run._replace(
             settings=run.settings.with_split(len(nodes.users), nodes.given is not None)

@@ -117,8 +117,8 @@ def test_a_non_finite_user_is_counted_and_the_rest_renormalised(rule):
         def weights(self, cohort):
             return cohort.sizes * (cohort.users != training[0])
 
-    result = simulate(data, aggregator=rule, users_per_round=6)
-    wanted = simulate(aggregator=WithoutFirst(), users_per_round=6)
+    result = simulate(data, aggregator=rule, users_per_round=6, scaling="none")
+    wanted = simulate(aggregator=WithoutFirst(), users_per_round=6, scaling="none")
     assert result.summary["users_failed"] == 3
     assert flat(result.model) == pytest.approx(flat(wanted.model), abs=1e-6)
 
@@ -151,7 +151,7 @@ def test_numpy_scalars_and_inference_mode_change_nothing(tmp_path):
 def test_an_error_in_the_model_surfaces_with_its_traceback():
     class Faulty(nn.Linear):
         def forward(self, x):
-            if self.training:
+            if self.training and len(x) < 3:
                 raise ZeroDivisionError("my own mistake")
             return super().forward(x)
 

@@ -13,6 +13,7 @@ from fedrobust.data.split import Portion, Side
 from fedrobust.flower.participants import Participants
 from fedrobust.flower.protocol import encode
 from fedrobust.launch import nodes_on, simulated_node, size_up
+from fedrobust.models.matching import Match
 from fedrobust.models.state import read_state
 from fedrobust.runtime.placement import place
 from fedrobust.runtime.workers import start_workers
@@ -38,7 +39,8 @@ def run(trial: Trial) -> nn.Module | float:
 
     placement = place(trial.device, workers, size_up(data, module, [case.settings]))
     node = partial(
-        simulated_node, TrainerSetup(module, trial.device, precision, scaling=scaling_kind(data))
+        simulated_node,
+        TrainerSetup(Match(module, scaling=scaling_kind(data)), trial.device, precision),
     )
     with start_workers(placement, node, data) as pool:
         participants = Participants(nodes_on(pool)(placement.shards), case.settings)

@@ -37,7 +37,7 @@ def client_app(trainer_for: Callable[[Context], Trainer], fewest_summed: int = 0
                 "classes": data.classes,
                 "groups": data.group_count,
                 "own-split": data.splits is not None,
-                "scaling": list(trainer.setup.scaling),
+                "scaling": list(trainer.setup.model.scaling),
             }
         )
         hosted = {"ids": data.users, "sizes": data.sizes}

@@ -1,6 +1,5 @@
 """Turns what a user gives as a model into a module."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator
@@ -12,56 +11,81 @@ import torch
 from torch import nn
 
 from fedrobust.data.federation import Federation
-from fedrobust.errors import InputError, blaming, first_line
+from fedrobust.errors import InputError, blaming
 from fedrobust.models.checks import probe_inputs
+from fedrobust.models.copying import copied, copied_with, hooks_of
 from fedrobust.models.networks import SMALLEST_IMAGE, convnet, linear, mlp
-from fedrobust.models.state import read_state, with_state
+from fedrobust.models.state import buffers, read_state, write_state
+from fedrobust.objectives.loss import LossFunction
 from fedrobust.randomness import Purpose, generator
 from fedrobust.settings import MODELS
 from fedrobust.user_code import load_definition
 
 # A module, a function or class that builds one, a reference network's name, or `file.py:name`.
 Model: TypeAlias = nn.Module | Callable[..., nn.Module] | str
+MAX_CHANNELS_LAST = 4
 
 
 def build_model(model: Model, shape: tuple[int, ...], outputs: int, seed: int) -> nn.Module:
     """Return a module of our own on the CPU, leaving PyTorch's global generator as it was."""
-    with seeded_initialization(seed):
-        if isinstance(model, nn.Module):
-            return _copied(model).cpu()
+    return build_with_loss(model, None, shape, outputs, seed)[0]
+
+
+def build_with_loss(
+    model: Model, loss: LossFunction | None, shape: tuple[int, ...], outputs: int, seed: int
+) -> tuple[nn.Module, LossFunction | None]:
+    """Also return the loss, which reads our module where it read the user's."""
+    module: object = model
+    if not isinstance(model, nn.Module):
         factory = _factory(model) if isinstance(model, str) else model
         if not callable(factory):
             raise InputError(
                 f"model must be a torch.nn.Module, a function or a name; got {model!r}"
             )
-        with blaming(f"the model factory {name_of(model)}"):
+        with seeded_initialization(seed), blaming(f"the model factory {name_of(model)}"):
             module = factory(**_arguments(factory, shape, outputs))
     if not isinstance(module, nn.Module):
         raise InputError(f"{name_of(model)} must return a torch.nn.Module; got {module!r}")
-    return _copied(module).cpu()
+    ours, loss = copied_with(module, loss)
+    ours.cpu().train()
+    return ours, loss
 
 
 def reseeded(base: nn.Module, drawn: nn.Module) -> nn.Module:
     """Take the trainable parameters from `drawn`, and all else from the model of seed 0.
 
-    Nodes keep one module for every run, and only those parameters and the buffers travel.
+    Nodes keep one module for every run, and only those parameters and the buffers travel. Where
+    the rest is tied to the weights, as a hook's mask or a teacher is, every seed starts alike.
     """
-    state = read_state(base)._replace(parameters=read_state(drawn).parameters)
-    return with_state(base, state).train(base.training)
+    module = copied(base)
+    follows_weights = buffers(base).keys() & dict(base.named_parameters()).keys()
+    if not (follows_weights or any(map(hooks_of, base.parameters()))):
+        write_state(module, read_state(base)._replace(parameters=read_state(drawn).parameters))
+    return module
 
 
 def default_model(shape: tuple[int, ...]) -> str:
-    return "convnet" if len(shape) == 3 and min(shape[1:]) >= SMALLEST_IMAGE else "mlp"
+    sides = shape[:2] if has_channels_last(shape) else shape[1:]
+    return "convnet" if len(shape) == 3 and min(sides) >= SMALLEST_IMAGE else "mlp"
+
+
+def has_channels_last(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[2] <= MAX_CHANNELS_LAST < min(shape[:2])
+
+
+def is_built_in(model: Model) -> bool:
+    return name_of(model) in MODELS
 
 
 def materialized(module: nn.Module, data: Federation, seed: int) -> nn.Module:
     """Let layers such as `nn.LazyLinear` find their shapes."""
     if any(map(nn.parameter.is_lazy, module.parameters())):
-        inputs, was_training = probe_inputs(module, data), module.training
+        inputs = probe_inputs(module, data)
+        module.eval()
         # If the model does not fit, the check that follows says why.
-        with seeded_initialization(seed), suppress(Exception):
-            module.eval()(inputs)
-        module.train(was_training)
+        with seeded_initialization(seed), suppress(Exception), torch.no_grad():
+            module(inputs)
+        module.train()
     return module
 
 
@@ -77,16 +101,6 @@ def name_of(model: object) -> str:
         return Path(model).name if ".py" in model else model.lower()
     name = getattr(model, "__name__", type(model).__name__)
     return f"{name}()" if name in MODELS else name  # not to be taken for a reference network
-
-
-def _copied(module: nn.Module) -> nn.Module:
-    try:
-        return copy.deepcopy(module)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(
-            f"the model cannot be copied ({first_line(error)}). For weight_norm or spectral_norm, "
-            "use those in torch.nn.utils.parametrizations"
-        ) from error
 
 
 def _factory(name: str) -> Callable[..., nn.Module]:

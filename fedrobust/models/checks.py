@@ -1,18 +1,18 @@
-"""Refuses a model that cannot train on the data, before any worker starts."""
+"""Refuses a model that cannot train on the data at all."""
 
-import copy
-from collections.abc import Callable
 from contextlib import suppress
 
-import numpy as np
 import torch
 from torch import nn
 
 from fedrobust.data.federation import Federation
 from fedrobust.errors import InputError, first_line
+from fedrobust.models.copying import copied
 from fedrobust.models.state import trainable
+from fedrobust.seeding import seeded_globals
 
 PROBE_EXAMPLES = 3
+LARGEST_EXACT_INTEGER = 2**53
 
 
 def probe_inputs(module: nn.Module, data: Federation) -> torch.Tensor:
@@ -28,8 +28,8 @@ def probe_inputs(module: nn.Module, data: Federation) -> torch.Tensor:
     return tokens
 
 
-def check_model(module: nn.Module, inputs: torch.Tensor, classes: int) -> torch.Tensor:
-    """Return the model's outputs for a batch. No classes means regression."""
+def check_model(module: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    """Return the model's outputs for a batch."""
     if not trainable(module):
         raise InputError("the model has no trainable parameters")
     for name, parameter in module.named_parameters():
@@ -47,32 +47,35 @@ def check_model(module: nn.Module, inputs: torch.Tensor, classes: int) -> torch.
         ) from error
     if not (torch.is_tensor(outputs) and outputs.ndim in (1, 2) and len(outputs) == len(inputs)):
         raise InputError("the model must return one tensor, shaped (examples, outputs)")
-    width = int(np.prod(outputs.shape[1:]))
+    if not outputs.is_floating_point():
+        raise InputError(f"in evaluation mode the model returns {outputs.dtype}; return its scores")
+    return outputs
+
+
+def require_enough_outputs(outputs: torch.Tensor, classes: int) -> None:
+    """No classes means regression."""
+    width = outputs[0].numel()
     if not classes and width != 1:
         raise InputError(f"regression needs a model with one output; this one has {width}")
     if max(width, 2) < classes:
         raise InputError(
             f"the data has label {classes - 1}, but the model has only {width} outputs"
         )
-    return outputs
 
 
-def check_loss(loss: Callable[..., torch.Tensor], outputs: torch.Tensor, classes: int) -> None:
-    if outputs.shape[1:] == outputs.shape[:1]:  # targets would broadcast against a square
-        outputs = outputs[1:]
-    targets = torch.zeros(len(outputs), dtype=torch.int64 if classes else torch.float32)
-    try:
-        value = loss(outputs.detach().requires_grad_(), targets)
-        value.mean().backward()
-        if value.numel() not in (1, len(outputs)):
-            raise ValueError(
-                f"it returns shape {tuple(value.shape)}, not one number or one per example. "
-                "A single output's targets have that output's shape"
+def require_plain_tensors(module: nn.Module) -> None:
+    """A model travels and is averaged as dense vectors of real numbers."""
+    for name, value in (module.state_dict() | dict(module.named_buffers())).items():
+        if not torch.is_tensor(value) or value.layout != torch.strided or value.is_complex():
+            raise InputError(
+                f"the model's {name} is not a dense tensor of real numbers; make it one, or if it "
+                "never changes, keep it in a plain attribute"
             )
-    except Exception as error:
-        raise InputError(
-            f"the loss does not fit outputs of shape {tuple(outputs.shape)}: {first_line(error)}"
-        ) from error
+        if value.dtype == torch.int64 and (value.abs() > LARGEST_EXACT_INTEGER).any():
+            raise InputError(
+                f"the model's {name} has integers over 2**53, which averaging would change; "
+                "keep them in a plain attribute"
+            )
 
 
 def _fits(module: nn.Module, inputs: torch.Tensor) -> bool:
@@ -84,5 +87,7 @@ def _fits(module: nn.Module, inputs: torch.Tensor) -> bool:
 
 @torch.no_grad()
 def _outputs(module: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
-    with torch.random.fork_rng(devices=[]):
-        return copy.deepcopy(module).eval()(inputs)
+    module = copied(module)
+    module.eval()
+    with seeded_globals(0):
+        return module(inputs.clone())

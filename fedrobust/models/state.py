@@ -1,6 +1,5 @@
 """A module's numbers as two flat vectors, which is how they travel and are averaged."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+
+from fedrobust.models.copying import copied
+
+# An attribute of a layer, so that it stays with every copy.
+_CHANGING = "_changing_parameters"
 
 
 class ModelState(NamedTuple):
@@ -20,6 +24,22 @@ class ModelState(NamedTuple):
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters that train, tied ones once, in the order of the flat vector."""
     return {name: value for name, value in module.named_parameters() if value.requires_grad}
+
+
+def buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Return what changes in training without a gradient: buffers, and some frozen parameters."""
+    found: dict[str, torch.Tensor] = dict(module.named_buffers())
+    for prefix, part in module.named_modules():
+        for name in vars(part).get(_CHANGING, ()):
+            found[f"{prefix}.{name}".removeprefix(".")] = part.get_parameter(name)
+    return found
+
+
+def mark_as_changing(module: nn.Module, frozen_parameters: Iterable[str]) -> None:
+    """Have these travel, and be averaged, as buffers are."""
+    for path in frozen_parameters:
+        prefix, _, name = path.rpartition(".")
+        vars(module.get_submodule(prefix)).setdefault(_CHANGING, []).append(name)
 
 
 def flatten(tensors: Iterable[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
@@ -39,14 +59,14 @@ def unflatten(vectors: torch.Tensor, like: Iterable[torch.Tensor]) -> list[torch
 def read_state(module: nn.Module) -> ModelState:
     return ModelState(
         flatten(trainable(module).values(), torch.float32).cpu().numpy(),
-        flatten(module.buffers(), torch.float64).cpu().numpy(),
+        flatten(buffers(module).values(), torch.float64).cpu().numpy(),
     )
 
 
 @torch.no_grad()
 def write_state(module: nn.Module, state: ModelState) -> None:
-    groups: list[list[torch.Tensor]] = [list(trainable(module).values()), list(module.buffers())]
-    for targets, vector in zip(groups, state, strict=True):
+    for tensors, vector in zip((trainable(module), buffers(module)), state, strict=True):
+        targets = list(tensors.values())
         for target, value in zip(
             targets, unflatten(torch.from_numpy(vector), targets), strict=True
         ):
@@ -59,11 +79,12 @@ class StateLayout:
     def __init__(self, module: nn.Module) -> None:
         self._start = read_state(module)
         places = {}
-        groups: list[Mapping[str, torch.Tensor]] = [trainable(module), dict(module.named_buffers())]
+        groups: list[Mapping[str, torch.Tensor]] = [trainable(module), buffers(module)]
         for vector, tensors in enumerate(groups):
             first = 0
             for name, tensor in tensors.items():
-                span = slice(first, first := first + tensor.numel())
+                span = slice(first, first + tensor.numel())
+                first = span.stop
                 places[name] = vector, span, tensor.shape, tensor.detach().cpu().numpy().dtype
         self._places = {name: places[name] for name in module.state_dict() if name in places}
 
@@ -84,6 +105,7 @@ class StateLayout:
 
 def with_state(module: nn.Module, state: ModelState) -> nn.Module:
     """Return a copy with these numbers, in evaluation mode."""
-    module = copy.deepcopy(module).eval()
+    module = copied(module)
     write_state(module, state)
+    module.eval()  # last, since a layer may then fold its weights together
     return module

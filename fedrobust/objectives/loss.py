@@ -1,10 +1,9 @@
 """What training minimises, and what counts as an error."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,11 +21,13 @@ class Loss:
 
     Targets are class numbers, or floats for regression. A model with a single output is given
     them as floats in the shape of that output, as `nn.BCEWithLogitsLoss` and `nn.MSELoss` expect.
-    Examples whose label is `ignored` by the function are neither right nor wrong.
+    Examples whose label is `ignored` by the function are neither right nor wrong. A single
+    output above `threshold` means class 1.
     """
 
     function: LossFunction | None = None
     ignored: tuple[int, ...] = ()
+    threshold: float = 0.0
 
     @property
     def is_default(self) -> bool:
@@ -41,8 +42,11 @@ class Loss:
         return function is None or function is functional.cross_entropy
 
     def to(self, device: torch.device) -> "Loss":
-        if isinstance(self.function, nn.Module):
-            return replace(self, function=copy.deepcopy(self.function).to(device))
+        function = self.function
+        if isinstance(function, nn.Module):
+            tensors = *function.parameters(), *function.buffers()
+            if any(tensor.device != device for tensor in tensors):
+                return replace(self, function=copy.deepcopy(function).to(device))
         return self
 
     def of_batch(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -81,14 +85,13 @@ class Loss:
             for rows in (slice(None), *pairs)
         )
 
-    @cached_property
-    def threshold(self) -> float:
+    def tipping_point(self) -> float:
         """Where a single output tips to class 1: at 0 for a logit, and at 0.5 for a probability."""
         if self.function is None:
             return 0.0
         with suppress(Exception):  # nn.BCELoss refuses what is not a probability
-            loss, zero = self.to(torch.device("cpu")), torch.zeros(2, dtype=torch.int64)
-            if loss.of_batch(zero[:, None] - 1.0, zero) < loss.of_batch(zero[:, None] + 0.0, zero):
+            zero = torch.zeros(2, dtype=torch.int64)
+            if self.of_batch(zero[:, None] - 1.0, zero) < self.of_batch(zero[:, None] + 0.0, zero):
                 return 0.0
         return 0.5
 
@@ -113,7 +116,9 @@ def _is_single(outputs: Tensor) -> bool:
     return outputs.shape[1:] in ((), (1,))
 
 
-def _fitted(targets: Tensor, outputs: Tensor) -> Tensor:
+def _fitted(targets: Tensor, outputs: Any) -> Tensor:
+    if not torch.is_tensor(outputs):  # several heads, in training mode; the first is the main one
+        outputs = next(iter(outputs.values() if isinstance(outputs, Mapping) else outputs))
     return targets.float().view(outputs.shape) if _is_single(outputs) else targets
 
 

@@ -1,9 +1,7 @@
 """Picks the fastest path that reproduces the reference loop on this model and this machine."""
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
-from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -23,8 +21,15 @@ TOLERANCES = {"float32": 0.05, "bf16": 0.25}
 
 def choose_path(workload: Workload) -> tuple[TrainingPath, list[str]]:
     """Return the path, and why each faster one was set aside."""
+    if workload.behaviour and workload.behaviour.irregular:
+        return LoopPath(workload), [workload.behaviour.irregular]
     reasons = []
-    for candidate in _fast_paths(workload.examples.device):
+    candidates: list[type[TrainingPath]] = [VmappedPath]
+    try:
+        candidates = [_fused_path(workload.examples.device), VmappedPath]
+    except Exception as error:  # a compiler that is missing, or does not suit NumPy or the driver
+        reasons.append(f"fused kernels set aside: {first_line(error)}")
+    for candidate in candidates:
         try:
             with warnings.catch_warnings():
                 # vmap warns that it will run an operation user by user, which the loop does better.
@@ -38,16 +43,14 @@ def choose_path(workload: Workload) -> tuple[TrainingPath, list[str]]:
     return LoopPath(workload), reasons
 
 
-def _fast_paths(device: torch.device) -> Iterator[type[TrainingPath]]:
+def _fused_path(device: torch.device) -> type[TrainingPath]:
     if device.type == "cpu":
         from fedrobust.training.cpu.path import NumbaPath
 
-        yield NumbaPath
-    elif find_spec("triton"):  # PyTorch brings it on Linux only
-        from fedrobust.training.gpu.path import TritonPath
+        return NumbaPath
+    from fedrobust.training.gpu.path import TritonPath
 
-        yield TritonPath
-    yield VmappedPath
+    return TritonPath
 
 
 def check_against_loop(path: TrainingPath, workload: Workload) -> None:

@@ -1,6 +1,5 @@
 """What every training path is given, and what it must provide."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +12,8 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from fedrobust.models.behaviour import Behaviour
+from fedrobust.models.copying import copied_with
 from fedrobust.models.state import ModelState, write_state
 from fedrobust.objectives.base import Objective
 from fedrobust.objectives.loss import Loss, with_batch_axis
@@ -37,6 +38,7 @@ class Workload:
     precision: str
     loss: Loss = field(default_factory=Loss)
     objective: Objective | None = None
+    behaviour: Behaviour | None = None
 
 
 class CohortUpdate(NamedTuple):
@@ -62,13 +64,20 @@ class TrainingPath(ABC):
     def __init__(self, workload: Workload) -> None:
         self.examples, self.device = workload.examples, workload.examples.device
         self.batch_size = workload.batch_size
-        self.loss = workload.loss.to(self.device)
-        # A copy, so that a path that fails halfway leaves the model whole for the next.
-        self.module = copy.deepcopy(workload.module).to(self.device)
+        self.precision = "bf16" if workload.precision == "bf16" else "float32"
+        self._workload = workload
+        self._copy_model()
+
+    def _copy_model(self) -> None:
+        """Work on a copy, so that a path that fails halfway leaves the model whole for the next."""
+        self.module, loss = copied_with(self._workload.module, self._workload.loss)
+        self.module.to(self.device)
+        if loss is not self._workload.loss and isinstance(loss.function, nn.Module):
+            loss.function.to(self.device)  # in place, since it holds the module
+        self.loss = loss.to(self.device)
         for part in self.module.modules():
             if isinstance(part, nn.Embedding | nn.EmbeddingBag):
                 part.sparse = False  # the same step, and every local option can take it
-        self.precision = "bf16" if workload.precision == "bf16" else "float32"
 
     @abstractmethod
     def train(

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
 
 from fedrobust.data.federation import Federation, Indices
-from fedrobust.data.scaling import Scaling, ScalingKind, Totals, take_totals
+from fedrobust.data.scaling import Scaling, Totals, take_totals
 from fedrobust.data.split import Portion
 from fedrobust.errors import InputError
+from fedrobust.models.copying import Hooks, add_hooks, hooks_of
+from fedrobust.models.matching import Match
 from fedrobust.models.state import ModelState
 from fedrobust.objectives.catalog import parse_objective
-from fedrobust.objectives.loss import Loss
 from fedrobust.objectives.renyi import Renyi, joint_counts
 from fedrobust.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.training.augmentation import Augmenter
@@ -35,12 +35,18 @@ MOST_PLANS_KEPT = 4
 class TrainerSetup:
     """What a node must know before its first message. Only the module's frozen values are used."""
 
-    module: nn.Module
+    model: Match
     device: str = "cpu"
     precision: str = "auto"
-    loss: Loss = field(default_factory=Loss)
-    tokens: bool = False
-    scaling: ScalingKind = field(default_factory=ScalingKind)
+
+    def __getstate__(self) -> tuple[dict[str, Any], list[Hooks]]:
+        """Pickling would drop the hooks on gradients, on their way to a Ray worker."""
+        return vars(self), [hooks_of(parameter) for parameter in self.model.module.parameters()]
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[Hooks]]) -> None:
+        vars(self).update(state[0])
+        for parameter, hooks in zip(self.model.module.parameters(), state[1], strict=True):
+            add_hooks(parameter, hooks)
 
 
 class Plan(NamedTuple):
@@ -85,7 +91,9 @@ class Trainer:
         self.federation, self.setup = federation, setup
         self._keys = user_keys(federation.users)
         device = torch_device(setup.device == "cuda")
-        self._examples = Examples(federation, device, setup.tokens, setup.scaling.inputs)
+        self._examples = Examples(
+            federation, device, setup.model.tokens, setup.model.scaling.inputs
+        )
         self._plans: dict[Plan, _Prepared] = {}
 
     def prepare(self, plan: Plan, scaling: Scaling) -> str:
@@ -166,7 +174,7 @@ class Trainer:
         labels = self.federation.labels
         targets = np.concatenate([labels[rows] for rows, _ in self._pieces(users, portion)])
         if self.federation.classes or not len(targets):
-            return np.unique(targets[self.setup.loss.counts(targets)], return_counts=True)
+            return np.unique(targets[self.setup.model.loss.counts(targets)], return_counts=True)
         return np.array([np.median(targets)]), np.array([len(targets)])
 
     def constant_errors(
@@ -177,7 +185,7 @@ class Trainer:
             targets = self.federation.labels[rows]
             misses = np.abs(targets.astype(np.float64) - prediction)
             misses = misses.clip(max=1) if self.federation.classes else misses
-            errors.append(user_means(misses, sizes, self.setup.loss.counts(targets)))
+            errors.append(user_means(misses, sizes, self.setup.model.loss.counts(targets)))
         return np.concatenate(errors)
 
     def _pieces(self, users: Indices, portion: Portion) -> Iterator[tuple[Indices, Indices]]:
@@ -189,7 +197,8 @@ class Trainer:
     def _build(self, plan: Plan) -> _Prepared:
         setup, largest = self.setup, int(self.federation.sizes.max())
         shapes = min(plan.batch_size, largest), plan.largest_cohort
-        workload = Workload(setup.module, self._examples, *shapes, setup.precision, setup.loss)
+        module, loss, behaviour = setup.model.module, setup.model.loss, setup.model.behaviour
+        workload = Workload(module, self._examples, *shapes, setup.precision, loss, None, behaviour)
         scoring, reasons = choose_path(workload)
         training, loop, augmenter = scoring, None, None
         if plan.objective:
@@ -224,6 +233,7 @@ class Trainer:
             schedule = schedule.cut_short(steps)
         return replace(schedule, rows=rows[schedule.rows])
 
+    @torch.no_grad()
     def _score(self, state: ModelState, positions: Indices, sizes: Indices) -> NDArray[np.float64]:
         examples, path = self._examples, self._now.scoring
         rows = torch.from_numpy(positions).to(examples.device)
@@ -238,11 +248,13 @@ class Trainer:
                 kept.append(outputs.clone())
             outcomes[1, chunk] = loss.errors(outputs, targets[chunk]) * examples.unit
         if kept:  # a user's own loss need not be a mean over examples
-            parts = (
-                tensor.split(sizes.tolist()) for tensor in (outcomes[0], torch.cat(kept), targets)
-            )
-            for theirs, outputs, wanted in zip(*parts, strict=True):
-                theirs[:] = loss.of_batch(outputs, wanted)
+            counts = sizes.tolist()
+            if isinstance(path, LoopPath) and path.is_irregular:
+                losses = path.user_losses(state, rows.split(counts))
+            else:
+                pairs = zip(torch.cat(kept).split(counts), targets.split(counts), strict=True)
+                losses = torch.stack([loss.of_batch(*pair) for pair in pairs])
+            outcomes[0] = losses.repeat_interleave(torch.from_numpy(sizes).to(examples.device))
         values = outcomes.cpu().numpy().astype(np.float64)
         if not examples.are_amounts:
             values[1, np.isnan(values[0])] = 1

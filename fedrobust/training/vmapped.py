@@ -8,6 +8,7 @@ from torch import nn
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fedrobust.models.behaviour import perturb
 from fedrobust.models.state import flatten, trainable, unflatten
 from fedrobust.training.batchable import Batchable
 from fedrobust.training.batched import GPU_BYTES_PER_GROUP, BatchedPath, Step, Workspace, group_size
@@ -104,6 +105,7 @@ class VmappedPath(BatchedPath):
         """Refuse whatever would let padding, or a neighbour in the group, affect a user."""
         rows = self.examples.sample(max(batch_size, 2))
         inputs, buffers = self.examples.inputs(rows), flatten(self.module.buffers(), torch.float64)
+        perturb(self.module, 1.0)  # a layer of zeros would hide everything before it
         self.module.train()
         stand_ins = Batchable(self._strength.int(), self._strength, {})
         with own_generator(self.device) as generator, stand_ins:

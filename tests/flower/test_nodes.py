@@ -12,6 +12,7 @@ from fedrobust.flower.client import client_app
 from fedrobust.flower.grid import FIRST_NODE_ID, WorkerGrid, serve
 from fedrobust.flower.nodes import Nodes, deal_by_size
 from fedrobust.models.building import build_model
+from fedrobust.models.matching import Match
 from fedrobust.planning import Run
 from fedrobust.runtime.workers import InProcessWorker
 from fedrobust.settings import Settings
@@ -28,7 +29,8 @@ class Partitions:
 
     def __init__(self, *shares, tamper=lambda kind, content: None, **options):
         trainers = [
-            Trainer(share, TrainerSetup(MODULE, scaling=ScalingKind(PIXELS))) for share in shares
+            Trainer(share, TrainerSetup(Match(MODULE, scaling=ScalingKind(PIXELS))))
+            for share in shares
         ]
         handler = serve(client_app(lambda it: trainers[it.node_config["partition-id"]], **options))
 

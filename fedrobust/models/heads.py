@@ -1,0 +1,112 @@
+"""Matches what a model's last layer gives with what its loss and its targets need."""
+
+import math
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedrobust.data.scaling import NONE, STANDARDISED, UNCENTRED
+from fedrobust.errors import InputError
+from fedrobust.models.behaviour import perturb
+from fedrobust.models.copying import copied
+from fedrobust.seeding import seeded_globals
+
+LOGITS, PROBABILITIES, LOG_PROBABILITIES = "logits", "probabilities", "log-probabilities"
+UNBOUNDED = 1000
+# Small enough at first that a deep network does not overflow, and then enough to saturate any head.
+NOISE_SCALES = tuple(scale * (1 + draw / 8) for scale in (0.3, 3, 100, 1e4) for draw in range(6))
+TINY = 1e-30
+
+
+class Reach(NamedTuple):
+    """The lowest and highest output that a model can give, whatever its weights."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+
+class WithLogits(nn.Module):
+    """Turns probabilities back into logits, in the modes in which the module gives them."""
+
+    def __init__(self, module: nn.Module, in_training: bool, in_evaluation: bool) -> None:
+        super().__init__()
+        self.module, self._in_training, self._in_evaluation = module, in_training, in_evaluation
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.module(inputs)
+        if not (self._in_training if self.training else self._in_evaluation):
+            return outputs
+        logits = outputs.float().clamp(min=TINY).log()
+        if outputs.numel() == len(inputs):
+            return logits - (1 - outputs.float()).clamp(min=TINY).log()
+        return logits
+
+
+def class_head(module: nn.Module, inputs: Tensor, training: bool) -> str | None:
+    """Say what a classifier gives in this mode, if that is a tensor."""
+    outputs = _outputs(module, inputs, training)
+    if outputs is None:
+        return None
+    is_single = outputs.numel() == len(inputs)
+    if not is_single and outputs.max() <= 0 and outputs.logsumexp(1).abs().max() < 1e-3:
+        return LOG_PROBABILITIES
+    low, high = output_reach(module, inputs, training, enough=1 if is_single else 0)
+    if low >= 0 and high <= 1:
+        return PROBABILITIES
+    if is_single and not low < 0 < high:
+        raise InputError(
+            f"the model's one output stays between {low:g} and {high:g}, so it is neither a logit "
+            "nor a probability; remove its last activation, or make that a sigmoid"
+        )
+    return LOGITS
+
+
+def output_reach(
+    module: nn.Module, inputs: Tensor, training: bool, enough: float = UNBOUNDED
+) -> Reach:
+    """Try ever wilder weights, until the outputs have gone beyond `enough` on both sides."""
+    low, high = math.inf, -math.inf
+    for scale in NOISE_SCALES:
+        outputs = _outputs(module, inputs, training, scale)
+        if outputs is not None and (finite := outputs[outputs.isfinite()]).numel():
+            low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+        if low < -enough and high > enough:
+            return Reach()
+    if low > high:
+        return Reach()
+    if low == high:
+        raise InputError(
+            f"the model's output is {low:g} whatever its weights, as after a softmax over one value"
+        )
+    return Reach(low if low > -UNBOUNDED else -math.inf, high if high < UNBOUNDED else math.inf)
+
+
+def target_scaling(reach: Reach, lowest: float, highest: float, wanted: str) -> str:
+    """Scale a regression's target as far towards `wanted` as leaves it within the model's reach."""
+    if reach == Reach():
+        return wanted
+    is_positive = reach.high == math.inf and 0 <= reach.low < 0.01
+    # The reach is found by trying, so it may fall a little short.
+    slack = 0.05 * (highest - lowest)
+    if lowest < reach.low - slack or highest > reach.high + slack:
+        raise InputError(
+            f"the model's outputs stay between {reach.low:.3g} and {reach.high:.3g}, but the "
+            f"target runs from {lowest:g} to {highest:g}; remove the model's last activation"
+        )
+    return UNCENTRED if is_positive and wanted == STANDARDISED else NONE
+
+
+@torch.no_grad()
+def _outputs(module: nn.Module, inputs: Tensor, training: bool, noise: float = 0) -> Tensor | None:
+    module = copied(module)
+    perturb(module, noise)
+    module.train(training)
+    for part in module.modules():
+        if isinstance(part, nn.modules.dropout._DropoutNd):
+            part.eval()
+    with seeded_globals(0), suppress(Exception):  # a model need not take any weights
+        outputs = module(inputs.clone())
+        return outputs.float() if torch.is_tensor(outputs) else None
+    return None

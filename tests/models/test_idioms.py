@@ -1,0 +1,202 @@
+"""Whatever a module does, it trains as in a plain loop and is scored as returned, or is refused."""
+
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import fedrobust as fr
+from tests.helpers import quietly, random_federation
+from tests.models.idioms import RANDOM, REFUSED, WORKING, Net, TwoHeads, is_rare
+
+ROUNDS, EPOCHS, LR = 2, 3, 0.3
+DATA = random_federation([7, 12, 4, 7, 9, 7, 3, 7])
+
+
+def seeded(factory, seed=0):
+    torch.manual_seed(seed)
+    return factory()
+
+
+def examples(data, user):
+    rows = data.rows(np.array([user]))
+    return torch.from_numpy(data.features[rows]), torch.from_numpy(data.labels[rows])
+
+
+def plain_loop(build, data, users, **sgd):
+    """Each user builds the module and its loss anew, and the state_dicts are averaged."""
+    state = build()[0].state_dict()
+    for _ in range(ROUNDS):
+        total = dict.fromkeys(state, 0)
+        for user in users:
+            (local, loss), (x, y) = build(), examples(data, user)
+            local.train()
+            local.load_state_dict(state)
+            optimizer = torch.optim.SGD(local.parameters(), LR, **sgd)
+            for _ in range(EPOCHS):
+                optimizer.zero_grad()
+                loss(local(x.clone()), y).backward()
+                optimizer.step()
+            for name, value in local.state_dict().items():
+                total[name] += value.double() * len(y) / data.sizes[users].sum()
+        state = {
+            k: v if state[k].is_floating_point() else v.round().long() for k, v in total.items()
+        }
+    model = build()[0]
+    model.train()
+    model.load_state_dict(state)
+    model.eval()
+    return model
+
+
+def simulated(module, data, **options):
+    steps = {"rounds": ROUNDS, "local_epochs": EPOCHS, "lr": LR, "batch_size": 12}
+    return quietly(data, module, **steps | options)
+
+
+def assert_same_model(result, wanted):
+    torch.testing.assert_close(result.model.state_dict(), wanted.state_dict(), atol=2e-5, rtol=1e-4)
+
+
+@torch.no_grad()
+def assert_scores_are_the_returned_models(result, data, loss=functional.cross_entropy):
+    for user in data.users:
+        x, y = examples(data, user)
+        error = (result.predict(x.numpy()) != y.numpy()).mean()
+        assert result.users["error"][user] == pytest.approx(error)
+        assert result.users["loss"][user] == pytest.approx(
+            loss(result.model(x), y).item(), rel=1e-4
+        )
+
+
+@pytest.mark.parametrize("name", WORKING)
+@pytest.mark.parametrize("sgd", [{}, {"momentum": 0.5, "weight_decay": 0.1}], ids=["sgd", "more"])
+def test_an_idiom_trains_as_in_a_plain_loop(name, sgd):
+    seed = zlib.crc32(f"{name} {sgd}".encode())
+    sizes = np.random.default_rng(seed).integers(3, 13, size=3)
+    data = random_federation([7, 7, 7, 7, 7, *sizes], seed=seed)
+    result = simulated(seeded(WORKING[name], seed), data, **sgd)
+
+    def build():
+        return seeded(WORKING[name], seed), functional.cross_entropy
+
+    assert_same_model(result, plain_loop(build, data, result.weights["user"], **sgd))
+    assert_scores_are_the_returned_models(result, data)
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_a_random_idiom_follows_the_seed(name):
+    first, second = (simulated(seeded(RANDOM[name]), DATA) for _ in range(2))
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), atol=0, rtol=0)
+    assert not torch.equal(
+        first.outputs(DATA.features), simulated(seeded(Net), DATA).outputs(DATA.features)
+    )
+    assert_scores_are_the_returned_models(first, DATA)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_the_loop_would_misrepresent_is_refused_before_round_1(name):
+    factory, cause = REFUSED[name]
+    rounds = []
+    with pytest.raises(fr.InputError, match=cause):
+        simulated(seeded(factory), DATA, callbacks=[rounds.append])
+    assert not rounds
+
+
+def penalised_weights():
+    model = seeded(Net)
+
+    def loss(outputs, targets):
+        return functional.cross_entropy(outputs, targets) + 0.1 * model.last.weight.abs().sum()
+
+    return model, loss
+
+
+def penalised_activations():
+    def keep(self, hidden):
+        self.penalty = hidden.square().mean()
+        return hidden
+
+    class Penalised(nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, outputs, targets):
+            return functional.cross_entropy(outputs, targets) + self.model.penalty
+
+    model = seeded(lambda: Net(keep))
+    model.penalty = 0.0
+    return model, Penalised(model)
+
+
+def model_in_a_global():
+    names = {"model": seeded(Net), "functional": functional}
+    exec("size = lambda: model.last.weight.square().sum()", names)
+    return names["model"], eval("lambda out, y: functional.cross_entropy(out, y) + size()", names)
+
+
+def second_head():
+    def loss(outputs, targets):
+        heads = outputs if isinstance(outputs, tuple) else [outputs]
+        return sum(functional.cross_entropy(head, targets) for head in heads)
+
+    return seeded(TwoHeads), loss
+
+
+@pytest.mark.parametrize(
+    "build", [penalised_weights, penalised_activations, model_in_a_global, second_head]
+)
+def test_a_loss_that_reads_the_model_reads_the_one_in_training(build):
+    model, loss = build()
+    result = simulated(model, DATA, loss=loss)
+    assert_same_model(result, plain_loop(build, DATA, result.weights["user"]))
+    torch.testing.assert_close(model.state_dict(), build()[0].state_dict())
+
+    model.load_state_dict(result.model.state_dict())
+    x, y = examples(DATA, 1)
+    assert result.users["loss"][1] == pytest.approx(loss(model.eval()(x), y).item(), rel=1e-4)
+
+
+def test_hooks_closures_and_frozen_state_reach_ray_workers():
+    def build():
+        model, loss = penalised_weights()
+        model.first.weight.register_hook(lambda gradient: gradient * model.first.weight.abs().data)
+        return nn.Sequential(model, nn.Linear(3, 6), seeded(WORKING["mean teacher"])), loss
+
+    model, loss = build()
+    result = simulated(model, DATA, loss=loss, workers=1)
+    assert_same_model(result, plain_loop(build, DATA, result.weights["user"]))
+
+
+@pytest.mark.parametrize("rule", ["fedavg", "median", "flower.FedAvg"])
+@pytest.mark.parametrize("name", ["frozen running mean", "weights folded for evaluation"])
+def test_the_saved_model_is_the_returned_one(name, rule, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedrobust.runner.Runner.report", lambda *_: None)  # only to save time
+    result = simulated(WORKING[name], DATA, aggregator=rule, out=tmp_path, seed=1)
+    assert_scores_are_the_returned_models(result, DATA)
+    loaded = fr.load_model(tmp_path, model=WORKING[name])
+    assert torch.equal(loaded.outputs(DATA.features), result.outputs(DATA.features))
+
+
+def test_a_factorys_mask_matches_its_weights_in_every_seed():
+    weights = simulated(WORKING["gradient mask"], DATA, seed=3).model.first.weight
+    assert (
+        10
+        <= (weights == 0).sum()
+        == (simulated(WORKING["gradient mask"], DATA).model.first.weight == 0).sum()
+    )
+
+
+def test_a_frozen_parameter_that_begins_to_change_late_stops_the_run():
+    def middle(self, hidden):
+        if is_rare(hidden):
+            self.first.bias.data += 1
+        return hidden
+
+    model = Net(middle, lambda self: self.first.requires_grad_(False))
+    with pytest.raises(fr.FedrobustError, match=r"change its frozen parameter first.bias"):
+        simulated(model, DATA)
