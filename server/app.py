@@ -53,7 +53,9 @@ def main(grid: Grid, context: Context) -> None:
             settings=run.settings.with_split(len(nodes.users), nodes.given is not None)
         )
         task = Task(with_cohort(run, None, len(nodes.users)), module, shards=config["nodes"])
-        runner = Runner([task], interface, folder, shared | {"model": name_of(model)})
+        runner = Runner(
+            [task], interface, folder, shared | {"model": name_of(model), "scaling": "auto"}
+        )
         runner.one_after_another(lambda _: nodes)
         runner.summarize({"versions": versions()})
         runner.report()

@@ -49,3 +49,9 @@ def real_writers():
 @pytest.fixture(scope="session")
 def real_adult():
     return local_copy("adult")
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Only to save time."""
+    monkeypatch.setattr("fedrobust.runner.Runner.report", lambda *_: None)

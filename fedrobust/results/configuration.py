@@ -6,6 +6,9 @@ from fedrobust.errors import InputError
 from fedrobust.settings import Settings
 
 Config = dict[str, Any]
+# What a folder that was begun before these existed is taken to say.
+SHARED_IN_FORMAT_1 = {"scaling": "auto"}
+SETTINGS_IN_FORMAT_1 = {"buffers": "mean"}
 
 
 def merged(saved: Config, wanted: Config, rounds_done: dict[str, int]) -> Config:
@@ -15,14 +18,14 @@ def merged(saved: Config, wanted: Config, rounds_done: dict[str, int]) -> Config
     """
     begun = [run for run in saved["runs"] if run["folder"] in rounds_done]
     if begun:
-        _require_same(saved["shared"], wanted["shared"], "")
+        _require_same(SHARED_IN_FORMAT_1 | saved["shared"], wanted["shared"], "")
     runs = {(run["strategy"], run["seed"]): run for run in wanted["runs"]}
     for old in begun:
         key, name = (old["strategy"], old["seed"]), f"{old['strategy']}, seed {old['seed']}"
         if key not in runs:
             asked = "; ".join(f"{strategy}, seed {seed}" for strategy, seed in runs)
             raise InputError(f"it holds {name}, which is not among the runs asked for: {asked}")
-        new, before = runs[key], old["settings"]
+        new, before = runs[key], SETTINGS_IN_FORMAT_1 | old["settings"]
         rounds = new["settings"]["rounds"]
         _require_same(old["rule"], new["rule"], f" of {name}")
         if rounds != before["rounds"] and rounds >= rounds_done[old["folder"]]:

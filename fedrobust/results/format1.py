@@ -19,4 +19,10 @@ def with_old_defaults(run: Run) -> Run:
 
 def as_it_was_read(data: Federation, begun: Config) -> Federation:
     """Undo what reading does differently now, such as leaving identifiers out."""
-    return data
+    if data.fingerprint == begun["shared"]["data_fingerprint"]:
+        return data
+    if data.schema:
+        from fedrobust.data.tables.format1 import as_in_format_1
+    else:
+        from fedrobust.data.format1 import as_in_format_1
+    return as_in_format_1(data)

@@ -174,8 +174,7 @@ def test_hooks_closures_and_frozen_state_reach_ray_workers():
 
 @pytest.mark.parametrize("rule", ["fedavg", "median", "flower.FedAvg"])
 @pytest.mark.parametrize("name", ["frozen running mean", "weights folded for evaluation"])
-def test_the_saved_model_is_the_returned_one(name, rule, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrobust.runner.Runner.report", lambda *_: None)  # only to save time
+def test_the_saved_model_is_the_returned_one(name, rule, tmp_path, no_report):
     result = simulated(WORKING[name], DATA, aggregator=rule, out=tmp_path, seed=1)
     assert_scores_are_the_returned_models(result, DATA)
     loaded = fr.load_model(tmp_path, model=WORKING[name])
