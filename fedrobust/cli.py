@@ -12,7 +12,7 @@ from typing import NoReturn
 from fedrobust import __version__
 from fedrobust.errors import FedrobustError, InputError
 from fedrobust.presets import PRESETS
-from fedrobust.settings import DEVICES, PRECISIONS, Settings, kind_of
+from fedrobust.settings import DEVICES, PRECISIONS, SCALINGS, Settings, kind_of
 
 SUMMARY = "Compare federated aggregators by how well they serve each unseen user."
 SOURCES = "femnist, mnist, fashion-mnist, adult, glyphs, or a file or folder"
@@ -86,6 +86,11 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--model",
         metavar="MODEL",
         help="convnet, linear, mlp or FILE.py:FACTORY (default: convnet for images, else mlp)",
+    )
+    what(
+        "--scaling",
+        choices=SCALINGS,
+        help="standard also scales arrays for your own model; none leaves all inputs as they are",
     )
     what("--loss", metavar="LOSS", help="FILE.py:NAME, or a class in torch.nn such as L1Loss")
     what(

@@ -78,7 +78,7 @@ class Predictor:
 
     def _features(self, raw: Any) -> NDArray[Any]:
         if self.interface.schema:
-            from fedrobust.data.tables.reading import new_rows
+            from fedrobust.data.tables.new_rows import new_rows
 
             return new_rows(raw, self.interface.schema)
         features, shape = np.asarray(raw), self.interface.shape

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import fedrobust as fr
 from fedrobust.data.named import adult_files
-from fedrobust.data.tables.reading import new_rows
+from fedrobust.data.tables.new_rows import new_rows
 from fedrobust.errors import require_count
 from fedrobust.objectives import Batch, Renyi, parity
 from fedrobust.objectives.loss import class_scores

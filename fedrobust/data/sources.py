@@ -81,7 +81,7 @@ def load(
         data, dealer = named.read_idx(paths, name), dealer or Partition(DEFAULT_PARTITION)
     else:
         data = read_examples(paths, name, needs_users=not dealer, **layout)
-    data = replace(data, public=public)
+    vars(data)["public"] = public  # in place, to keep a cached set's known fingerprint
     return dealer.deal(data) if dealer else data
 
 

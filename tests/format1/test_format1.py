@@ -37,7 +37,7 @@ def test_a_finished_run_predicts_as_it_did(case, folder):
 def test_a_finished_run_is_reported(folder):
     assert main(["report", str(folder / "finished")]) == 0
     (run,) = json.loads((folder / "finished/summary.json").read_text())["runs"]
-    assert f"{100 * run['p90_error']:.2f}" in (folder / "finished/tables.md").read_text()
+    assert f"{100 * run['mean_error']:.2f}" in (folder / "finished/tables.md").read_text()
 
 
 @every_case

@@ -16,7 +16,6 @@ from fedrobust.data.tables.forms import read_cells
 from fedrobust.data.tables.identifiers import Keys, is_named_as_code, is_unnamed
 from fedrobust.data.tables.joining import joined
 from fedrobust.data.tables.names import listed, position_of
-from fedrobust.data.tables.new_rows import new_rows as new_rows
 from fedrobust.data.tables.records import cells_in_memory
 from fedrobust.data.tables.summaries import label_columns, summary_rows
 from fedrobust.data.tables.values import Values, decimal_mark
