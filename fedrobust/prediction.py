@@ -16,7 +16,7 @@ from fedrobust.data.scaling import Scaling
 from fedrobust.data.schema import Schema
 from fedrobust.errors import InputError, first_line
 from fedrobust.files import read_json
-from fedrobust.models.building import Model, build_model
+from fedrobust.models.building import Model, as_in_format_1, build_model
 from fedrobust.objectives.loss import predictions, with_batch_axis
 from fedrobust.results.checkpoint import require_format
 from fedrobust.settings import MODELS
@@ -130,7 +130,9 @@ def load_model(
     module = build_model(given, interface.shape, interface.classes or 1, seed=0)
     module.eval()  # as it was saved: a layer may fold its weights together in this mode
     try:
-        module.load_state_dict(load_file(files / "model.safetensors"))
+        tensors = load_file(files / "model.safetensors")
+        module = module if "1.bias" in tensors else as_in_format_1(module, given)
+        module.load_state_dict(tensors)
         scaling = Scaling.of(**load_file(files / "scaling.safetensors"))
     except (RuntimeError, SafetensorError, OSError) as error:
         detail = first_line(error) if isinstance(error, OSError) else " ".join(str(error).split())

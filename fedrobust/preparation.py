@@ -19,6 +19,7 @@ from fedrobust.data.scaling import (
 from fedrobust.errors import InputError, require_choice
 from fedrobust.models.building import (
     Model,
+    as_in_format_1,
     build_model,
     build_with_loss,
     default_model,
@@ -49,6 +50,7 @@ class Prepared:
     model: Model
     module: nn.Module
     match: Match
+    format_1: bool = False
 
     @property
     def interface(self) -> Interface:
@@ -60,6 +62,7 @@ class Prepared:
 
     def initial_model(self, seed: int) -> nn.Module:
         drawn = build_model(self.model, self.data.example_shape, self.data.classes or 1, seed)
+        drawn = as_in_format_1(drawn, self.model) if self.format_1 else drawn
         return reseeded(self.module, materialized(drawn, self.data, seed))
 
     def described_inputs(self) -> list[str]:
@@ -91,6 +94,7 @@ def prepare(
     model = default_model(data.example_shape) if model is None else model
     shape, outputs = data.example_shape, outputs or data.classes or 1
     module, loss = build_with_loss(model, loss, shape, outputs, seed=0)
+    module = as_in_format_1(module, model) if format_1 else module
     extremes = probe_inputs(materialized(module, data, seed=0), data)
     tokens = not extremes.is_floating_point()
     if tokens:
@@ -102,7 +106,7 @@ def prepare(
     sample = Sample(_sample_inputs(data, kind, tokens), data.labels, data.classes)
     given = Match(module, Loss(loss).to(torch.device("cpu")), kind, tokens)
     if format_1:
-        return Prepared(data, model, module, _unmatched(given, sample))
+        return Prepared(data, model, module, _unmatched(given, sample), format_1)
     return Prepared(data, model, module, match(given, sample, is_built_in(model)))
 
 

@@ -3,12 +3,15 @@
 import re
 import runpy
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fedrobust.errors import InputError, blaming
 
 IN_FILE = re.compile(r"(?P<file>.+?\.py):(?P<name>\w+):?(?P<arguments>.*)")
+_neighbours: dict[str, tuple[Path, bytes]] = {}
 
 
 def load_definition(reference: str) -> Any:
@@ -23,13 +26,33 @@ def load_definition(reference: str) -> Any:
     for folder in (path.resolve().parent, root):
         if str(folder) not in sys.path:
             sys.path.append(str(folder))  # like a script, it may import its neighbours
-    with blaming(str(path)):
+    with blaming(str(path)), _fresh_neighbours(root):
         # The name tells the file's relative imports which package it is in.
         run_name = f"{package}.<run_path>" if package else None
         definition = runpy.run_path(str(path), run_name=run_name).get(name)
     if not callable(definition):
         raise InputError(f"{path} has no class or function named {name}")
     return definition
+
+
+@contextmanager
+def _fresh_neighbours(root: Path) -> Iterator[None]:
+    """Have what such files import from their folders imported anew, once any of it is edited."""
+    if any(_content(file) != content for file, content in _neighbours.values()):
+        for name in _neighbours:
+            sys.modules.pop(name, None)
+        _neighbours.clear()
+    known = set(sys.modules)
+    yield
+    for name in set(sys.modules) - known:
+        file = Path(getattr(sys.modules[name], "__file__", None) or "")
+        is_installed = "site-packages" in file.parts or name.partition(".")[0] == "fedrobust"
+        if file.suffix == ".py" and file.is_relative_to(root) and not is_installed:
+            _neighbours[name] = file, _content(file)
+
+
+def _content(file: Path) -> bytes:
+    return file.read_bytes() if file.exists() else b""
 
 
 def _package_of(file: Path) -> tuple[str, Path]:

@@ -12,13 +12,14 @@ from flwr.serverapp import Grid, ServerApp
 from fedrobust.data.scaling import PIXELS
 from fedrobust.errors import InputError
 from fedrobust.flower.nodes import Nodes
-from fedrobust.models.building import build_model, is_built_in, name_of, reseeded
+from fedrobust.models.building import as_in_format_1, build_model, is_built_in, name_of, reseeded
 from fedrobust.models.matching import Match, Sample, match
 from fedrobust.planning import plan_runs, with_cohort
 from fedrobust.prediction import Interface
 from fedrobust.results.environment import versions
 from fedrobust.results.folder import RunFolder
 from fedrobust.results.format1 import is_format_1, with_old_defaults
+from fedrobust.results.identity import model_code
 from fedrobust.results.table import print_outcome
 from fedrobust.runner import Runner, Task
 from fedrobust.settings import Settings
@@ -43,6 +44,9 @@ def main(grid: Grid, context: Context) -> None:
         noise = torch.randn(6, *shape, generator=torch.Generator().manual_seed(0))
         sample = Sample(noise, np.arange(nodes.classes or 2), nodes.classes)
         threshold = match(Match(module), sample, is_built_in(model)).threshold
+        if is_format_1(folder.begun):
+            module, drawn = (as_in_format_1(it, model) for it in (module, drawn))
+        code = None if is_built_in(model) else model_code(model, module)
         module = reseeded(module, drawn)
         pixels = nodes.scaling_kind.inputs == PIXELS
         interface = Interface(shape, config["classes"], pixels, threshold=threshold)
@@ -54,7 +58,10 @@ def main(grid: Grid, context: Context) -> None:
         )
         task = Task(with_cohort(run, None, len(nodes.users)), module, shards=config["nodes"])
         runner = Runner(
-            [task], interface, folder, shared | {"model": name_of(model), "scaling": "auto"}
+            [task],
+            interface,
+            folder,
+            shared | {"model": name_of(model), "model_code": code, "scaling": "auto"},
         )
         runner.one_after_another(lambda _: nodes)
         runner.summarize({"versions": versions()})

@@ -56,6 +56,12 @@ def approach_to_the_limit() -> Table:
     return Table("The dual's value", note, ["epsilon", "delta", "ours", "unregularised"], rows)
 
 
+def through_the_origin(features: int, outputs: int) -> nn.Module:
+    layer = nn.Linear(features, outputs, bias=False)
+    nn.init.zeros_(layer.weight)
+    return layer
+
+
 def experiment(flags: argparse.Namespace) -> Findings:
     data = fr.Federation.from_arrays(*draw(4000, seed=0), np.arange(4000) // 100)
     figure = Figure(figsize=(6.5, 3.8), layout="constrained")
@@ -64,7 +70,7 @@ def experiment(flags: argparse.Namespace) -> Findings:
         for index, radius in enumerate(RADII):
             result = fr.simulate(
                 data,
-                "linear",
+                through_the_origin,
                 strategy,
                 objective=f"wasserstein:radius={radius}" if radius else None,
                 rounds=1000 if flags.full else 80,

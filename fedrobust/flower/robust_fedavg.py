@@ -77,7 +77,7 @@ class RobustFedAvg(FedAvg):
         self._lr: object = None
         self._stepped_shapes: list[tuple[str, tuple[int, ...]]] = []
         self._failures: list[FedrobustError] = []
-        self._has_trained = False
+        self._has_trained = self._has_warned = False
 
     def start(self, *args: Any, **options: Any) -> Result:
         self._reset()
@@ -192,6 +192,9 @@ class RobustFedAvg(FedAvg):
         update, drift = combined_change(
             rule, updates, drifts, weights[chosen], cohort.select(chosen)
         )
+        if not self._has_warned and (caveat := self.aggregator.caveat()):
+            _log.warning("%s", caveat)
+            self._has_warned = True
         if math.isnan(lr) and np.isnan(update).any():
             raise InputError(f"this rule needs the clients' rate as train_config[{self.lr_key!r}]")
 

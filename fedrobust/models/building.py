@@ -64,6 +64,13 @@ def reseeded(base: nn.Module, drawn: nn.Module) -> nn.Module:
     return module
 
 
+def as_in_format_1(module: nn.Module, model: Model) -> nn.Module:
+    """There, the linear model never had a bias."""
+    if name_of(model) == "linear":
+        module.get_submodule("1").register_parameter("bias", None)
+    return module
+
+
 def default_model(shape: tuple[int, ...]) -> str:
     sides = shape[:2] if has_channels_last(shape) else shape[1:]
     return "convnet" if len(shape) == 3 and min(sides) >= SMALLEST_IMAGE else "mlp"

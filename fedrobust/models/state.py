@@ -65,7 +65,8 @@ def read_state(module: nn.Module) -> ModelState:
 
 @torch.no_grad()
 def write_state(module: nn.Module, state: ModelState) -> None:
-    for tensors, vector in zip((trainable(module), buffers(module)), state, strict=True):
+    groups: list[Mapping[str, torch.Tensor]] = [trainable(module), buffers(module)]
+    for tensors, vector in zip(groups, state, strict=True):
         targets = list(tensors.values())
         for target, value in zip(
             targets, unflatten(torch.from_numpy(vector), targets), strict=True
