@@ -14,7 +14,7 @@ from fedrobust.data.federation import Federation
 from fedrobust.files import WriteError, replacing
 from fedrobust.terminal import notices
 
-FEWEST_BYTES = 4 << 20
+MIN_BYTES = 4 << 20
 # Raise this whenever the same files come to be read differently.
 READERS_VERSION = 2
 
@@ -24,7 +24,7 @@ def converted(
 ) -> Federation:
     """Convert users' files, once for as long as they and the reader's options stay the same."""
     facts = [(path.resolve(), path.stat()) for path in paths]
-    if sum(stat.st_size for _, stat in facts) < FEWEST_BYTES:
+    if sum(stat.st_size for _, stat in facts) < MIN_BYTES:
         return convert()
     key = hashlib.sha256(repr([path for path, _ in facts]).encode()).hexdigest()[:24]
     versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for _, stat in facts]

@@ -18,7 +18,7 @@ from fedrobust.errors import InputError, reading
 
 SIDE = 28
 # Fewer numbers than this may recur in another file by chance.
-FEWEST_NUMBERS_IN_A_COPY = 100
+MIN_NUMBERS_IN_A_COPY = 100
 
 
 class Part(NamedTuple):
@@ -134,7 +134,7 @@ def _require_no_copies(parts: list[Part], split_of: dict[Path, str]) -> None:
     for user, theirs in groupby(parts, key=lambda part: part.user):
         for few, many in combinations(sorted(theirs, key=lambda part: len(part.y)), 2):
             same_split = split_of.get(few.path) == split_of.get(many.path)
-            if not same_split or few.x.size < FEWEST_NUMBERS_IN_A_COPY:
+            if not same_split or few.x.size < MIN_NUMBERS_IN_A_COPY:
                 continue
             distinct = set(map(np.ndarray.tobytes, many.x))
             if len(distinct) == len(many.x) and distinct.issuperset(map(np.ndarray.tobytes, few.x)):

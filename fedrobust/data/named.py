@@ -21,7 +21,7 @@ from fedrobust.randomness import user_keys
 FEMNIST_URL = "https://huggingface.co/datasets/flwrlabs/femnist/resolve/df739a2b09df2b5cc1ec93107659b9a9a8566487/data/train-00000-of-00001.parquet"
 FEMNIST_SHA256 = "cdb389c8d41d5facab79a4a8d452724c30d9c629a1c1e0b1e9ae9de2c633522b"
 WRITERS = 1730
-FEWEST_IMAGES = 100
+MIN_IMAGES = 100
 
 IDX_FILES = tuple(
     f"{part}-{content}-ubyte.gz"
@@ -159,5 +159,5 @@ def _rows_of_drawn_writers(writers: NDArray[np.str_]) -> NDArray[np.bool_]:
     # The file's first writers have twice as many images as the rest, so the draw must be random.
     # Ordering by hash keeps it the same under every NumPy release.
     names, sizes = np.unique(writers, return_counts=True)
-    eligible = names[sizes >= FEWEST_IMAGES]
+    eligible = names[sizes >= MIN_IMAGES]
     return np.isin(writers, eligible[np.argsort(user_keys(eligible))[:WRITERS]])

@@ -20,7 +20,7 @@ PARQUET = parquet_bytes(handwriting())
 @pytest.fixture(autouse=True)
 def small_and_quick(monkeypatch):
     monkeypatch.setattr(named, "FEMNIST_SHA256", hashlib.sha256(PARQUET).hexdigest())
-    monkeypatch.setattr(named, "FEWEST_IMAGES", 1)
+    monkeypatch.setattr(named, "MIN_IMAGES", 1)
     monkeypatch.setattr(download, "SECONDS_OF_BACKOFF", 0)
     glyphs = fr.Federation.from_arrays([[0]], [0], [0], "generated-glyphs")
     monkeypatch.setattr("fedrobust.data.glyphs.generate_glyphs", lambda: glyphs)

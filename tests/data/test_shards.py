@@ -71,7 +71,7 @@ def test_other_leaf_sets_are_refused_with_the_cause(tmp_path, x, y, message):
 
 
 def test_the_task_settles_a_leaf_sets_whole_numbers_and_is_not_cached_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
     path = write_leaf(tmp_path / "set.json", {"a": ([[1], [2]], [1999, 2004])})
     for task in ("regression", "classification"):
         assert read_examples([path], "set", task=task).task == task
@@ -82,7 +82,7 @@ def test_the_task_settles_a_leaf_sets_whole_numbers_and_is_not_cached_over(tmp_p
 def test_a_split_follows_its_rows_through_the_cache_partitions_and_selections(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(cache, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
     for number, (folder, users) in enumerate({"train": "cab", "val": "bd", "test": "ea"}.items()):
         write_leaf(tmp_path / folder / "0.json", {u: ([[number]] * 2, [0, 1]) for u in users})
     first = fr.load(tmp_path)
@@ -98,7 +98,7 @@ def test_a_split_follows_its_rows_through_the_cache_partitions_and_selections(
 
 
 def test_a_cache_entry_from_before_splits_were_kept_is_made_anew(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
     paths = [write_leaf(tmp_path / it / "0.json", {it: ([[1]], [0])}) for it in ("train", "test")]
     key = hashlib.sha256(repr([path.resolve() for path in paths]).encode()).hexdigest()[:24]
     stats = [path.stat() for path in paths]

@@ -45,7 +45,7 @@ def test_every_form_gives_the_same_writers(tmp_path):
 
 
 def test_a_conversion_is_cached_privately_until_the_file_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
     (path := tmp_path / "data.parquet").write_bytes(PARQUET)
     first = fr.load(path)
     with monkeypatch.context() as patch:
@@ -88,7 +88,7 @@ def test_a_wrong_archive_is_refused_and_never_unpickled(tmp_path, arrays, messag
 def load_from(monkeypatch):
     monkeypatch.setattr(named, "FEMNIST_SHA256", hashlib.sha256(PARQUET).hexdigest())
     monkeypatch.setattr(named, "WRITERS", 5)
-    monkeypatch.setattr(named, "FEWEST_IMAGES", 12)
+    monkeypatch.setattr(named, "MIN_IMAGES", 12)
 
     def load(url):
         monkeypatch.setenv("FEDROBUST_FEMNIST_URL", url)

@@ -19,8 +19,8 @@ from fedrobust.errors import InputError
 
 SEPARATORS = ",;\t|"
 LINES_SAMPLED = 200
-MOST_COLUMNS = 20_000
-MOST_FOOTER_LINES = 20
+MAX_COLUMNS = 20_000
+MAX_FOOTER_LINES = 20
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
 _SPACED_HEADER = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # as R's write.table gives
 _FOOTNOTE = re.compile(
@@ -63,8 +63,8 @@ def read_delimited(
     if not below:
         raise InputError("it has a header and no rows")
     names = _over_every_cell(first.cells, below, separator, lines[skip].startswith('"'))
-    if len(names) > MOST_COLUMNS:
-        raise InputError(f"{len(names):,} columns are over the limit of {MOST_COLUMNS:,}")
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{len(names):,} columns are over the limit of {MAX_COLUMNS:,}")
     if lines[first.first_line].count(f"{separator} ") >= len(first.cells) - 1:
         # Arrow sees a quote only straight after the separator.
         content = content.replace(f'{separator} "'.encode(), f'{separator}"'.encode())
@@ -167,7 +167,7 @@ def _read_rows(content: bytes, separator: str, skip: int, names: list[str]) -> A
     def judge(row: Any) -> str:
         if row.text.strip(f" \t`{separator}"):
             ragged.append(row)
-        return "error" if len(ragged) > MOST_FOOTER_LINES else "skip"
+        return "error" if len(ragged) > MAX_FOOTER_LINES else "skip"
 
     try:
         table = arrow_csv.read_csv(
@@ -181,9 +181,9 @@ def _read_rows(content: bytes, separator: str, skip: int, names: list[str]) -> A
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid:
-        if len(ragged) <= MOST_FOOTER_LINES:
+        if len(ragged) <= MAX_FOOTER_LINES:
             raise
-    if len(ragged) > MOST_FOOTER_LINES or (ragged and not _is_footer(ragged, content)):
+    if len(ragged) > MAX_FOOTER_LINES or (ragged and not _is_footer(ragged, content)):
         raise InputError(
             f"a row has {ragged[0].actual_columns} cells, not {len(names)}; is the file cut "
             "short, a separator not in quotes, or a name missing from the header? "

@@ -15,12 +15,12 @@ from fedrobust.data.tables.lookalikes import require_one_unit, require_plain_wor
 from fedrobust.data.tables.values import Values
 from fedrobust.errors import InputError
 
-MOST_CATEGORIES = 300
+MAX_CATEGORIES = 300
 # With more values than this, a column of phrases that rarely repeat is free text.
-MOST_PHRASES = 30
-MOST_NUMBERED_CLASSES = 10
+MAX_PHRASES = 30
+MAX_NUMBERED_CLASSES = 10
 # Numbers that vary by less than this share of their size lose their differences in float32.
-LEAST_SPREAD = 1e-4
+MIN_SPREAD = 1e-4
 
 
 def describe_column(values: Values, mark: str | None, categorical: bool) -> Column:
@@ -34,8 +34,8 @@ def describe_column(values: Values, mark: str | None, categorical: bool) -> Colu
             return _measured(Column(values.name, TIME), values, mark)
         require_plain_words(values)
     words = sorted(set(values.words))
-    phrases = len(words) > max(MOST_PHRASES, len(values.codes) // 3) and not categorical
-    if phrases or len(words) > MOST_CATEGORIES:
+    phrases = len(words) > max(MAX_PHRASES, len(values.codes) // 3) and not categorical
+    if phrases or len(words) > MAX_CATEGORIES:
         return Column(values.name, TEXT)
     return Column(values.name, CATEGORY, tuple(words))
 
@@ -49,7 +49,7 @@ def _measured(column: Column, values: Values, mark: str | None) -> Column:
 
 def _origin(amounts: NDArray[np.float64]) -> float:
     mean, spread = amounts.mean(), amounts.std()
-    if amounts.min() == amounts.max() or spread >= LEAST_SPREAD * abs(mean):
+    if amounts.min() == amounts.max() or spread >= MIN_SPREAD * abs(mean):
         return 0.0
     # It is saved with the model, so it is a round number and not one of the values.
     return round(float(mean), -1 - int(np.ceil(np.log10(spread))))
@@ -123,7 +123,7 @@ def read_target(
         number = {word: index for index, word in enumerate(sorted(spellings))}
         classes = tuple(spellings[word] for word in number)
         labels = np.array([number.get(word, np.nan) for word in values.words])[values.codes]
-    if not 2 <= len(classes) <= min(MAX_CLASSES, max(MOST_PHRASES, len(labels) // 2)):
+    if not 2 <= len(classes) <= min(MAX_CLASSES, max(MAX_PHRASES, len(labels) // 2)):
         raise InputError(
             f"the target {values.name!r} has {len(classes):,} different values in {len(labels):,} "
             "rows, which cannot be classes"
@@ -141,7 +141,7 @@ def _require_classes(values: Values) -> None:
 
 
 def _task_of(levels: NDArray[np.float64], name: str) -> str:
-    if len(levels) <= 2 or (len(levels) <= MOST_NUMBERED_CLASSES and not (levels % 1).any()):
+    if len(levels) <= 2 or (len(levels) <= MAX_NUMBERED_CLASSES and not (levels % 1).any()):
         return "classification"
     if levels[0] in (0, 1) and (np.diff(levels) == 1).all():
         raise InputError(

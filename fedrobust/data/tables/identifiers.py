@@ -15,9 +15,9 @@ from fedrobust.data.tables.values import Values, matching
 
 IDENTIFIER, ROW_NUMBER = "an identifier", "a row number"
 # Fewer different values than this may be in a row, or all differ, by chance.
-FEWEST_KEYS = 20
-MOST_CODES = 30
-MOST_LEVELS_OF_A_SCALE = 150
+MIN_KEYS = 20
+MAX_CODES = 30
+MAX_LEVELS_OF_A_SCALE = 150
 NEARLY_ALL = 0.9
 
 _ENTITY = (
@@ -74,7 +74,7 @@ class Keys:
             return None
         levels, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
         by_name = _by_name(name, len(levels), len(numbers))
-        if by_name or len(levels) < FEWEST_KEYS:
+        if by_name or len(levels) < MIN_KEYS:
             return by_name
         return self._of_numbers(numbers, levels, counts, bool(_MEASURE.fullmatch(name)))
 
@@ -93,7 +93,7 @@ class Keys:
         if measure:
             return None
         # Measurements that lie this close together would coincide about half as often.
-        if neighbours >= FEWEST_KEYS * (1 + repeats):
+        if neighbours >= MIN_KEYS * (1 + repeats):
             return IDENTIFIER
         if all(_counts_up(numbers[rows]) for rows in self._largest_users):
             return ROW_NUMBER
@@ -101,12 +101,12 @@ class Keys:
         if 2 * neighbours >= len(gaps) and self._within_users(np.searchsorted(levels, numbers)):
             return IDENTIFIER
         regular = (counts == counts[0]).all() or (np.diff(numbers) >= 0).all()
-        consecutive = neighbours == len(gaps) > MOST_LEVELS_OF_A_SCALE
+        consecutive = neighbours == len(gaps) > MAX_LEVELS_OF_A_SCALE
         return IDENTIFIER if consecutive and regular else None
 
     def _of_words(self, values: Values) -> str | None:
         given = values.lowered.filter(pc.is_valid(values.compact))
-        if len(given) < FEWEST_KEYS or matching(given, r"\s\S+\s").any():
+        if len(given) < MIN_KEYS or matching(given, r"\s\S+\s").any():
             return None
         if matching(given, r"^[-+<>~]?[\d.,/]+($|\s|\pL+$)|^[<>]").mean() > 0.5:
             return None  # amounts with a flaw, which are refused
@@ -117,9 +117,9 @@ class Keys:
         if len(given) >= NEARLY_ALL * values.is_given.sum():
             return IDENTIFIER
         stems = pc.unique(pc.replace_substring_regex(given, r"\d{3,}", "0"))
-        if len(stems) == 1 and len(given) > MOST_CODES:  # P0001, P0002
+        if len(stems) == 1 and len(given) > MAX_CODES:  # P0001, P0002
             return IDENTIFIER
-        numbered = len(given) > MOST_CODES and matching(given, r"\d").mean() > 0.5
+        numbered = len(given) > MAX_CODES and matching(given, r"\d").mean() > 0.5
         return IDENTIFIER if numbered and self._within_users(values.codes) else None
 
     @cached_property
@@ -146,7 +146,7 @@ def _words(name: str) -> str:
 def _by_name(name: str, distinct: int, rows: int) -> str | None:
     if distinct > 2 and _ALWAYS.fullmatch(name):
         return IDENTIFIER
-    if distinct <= MOST_CODES and distinct < NEARLY_ALL * rows:
+    if distinct <= MAX_CODES and distinct < NEARLY_ALL * rows:
         return None
     if _ROW.fullmatch(name):
         return ROW_NUMBER
@@ -155,4 +155,4 @@ def _by_name(name: str, distinct: int, rows: int) -> str | None:
 
 def _counts_up(numbers: NDArray[np.float64]) -> bool:
     steps = np.diff(np.sort(numbers))
-    return bool(len(numbers) >= FEWEST_KEYS and steps.all() and (steps == 1).mean() >= NEARLY_ALL)
+    return bool(len(numbers) >= MIN_KEYS and steps.all() and (steps == 1).mean() >= NEARLY_ALL)

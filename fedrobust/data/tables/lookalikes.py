@@ -7,8 +7,8 @@ from fedrobust.data.tables.dates import UNCLEAR_DATE
 from fedrobust.data.tables.values import REMEDY, Values, matching
 from fedrobust.errors import InputError
 
-FEWEST_AMOUNTS = 10
-MOST_NOTATIONS = 6
+MIN_AMOUNTS = 10
+MAX_NOTATIONS = 6
 _BOUND = r"^[<>≤≥]=?[-+]?[\d.,]+$"
 _STARTS_AS_NUMBER = r"^[<>≤≥~≈=±]*[-+]?[.,]?\d"
 _BAND = r"^[\d.,]+(-|\x{2013}|to)<?[\d.,]+\D*$|^\d+(-\d+){2,}$"
@@ -36,7 +36,7 @@ def _not_one_unit(values: Values, examples: list[str]) -> InputError:
     )
 
 
-def require_plain_words(values: Values, fewest: int = FEWEST_AMOUNTS) -> None:
+def require_plain_words(values: Values, fewest: int = MIN_AMOUNTS) -> None:
     """Up to `fewest` different numbers among words are taken for codes."""
     if values.literal:
         return
@@ -52,7 +52,7 @@ def require_plain_words(values: Values, fewest: int = FEWEST_AMOUNTS) -> None:
     if (
         not words
         or (numbers > fewest and values.mostly(numeric))
-        or (numbers > words and (numbers > FEWEST_AMOUNTS or fractions > words))
+        or (numbers > words and (numbers > MIN_AMOUNTS or fractions > words))
         or (numbers > 1 and bounds == words)
     ):
         raise values.not_a_number()
@@ -60,9 +60,9 @@ def require_plain_words(values: Values, fewest: int = FEWEST_AMOUNTS) -> None:
     # Such as 70 kg beside 154 lb, or 120/80. Bands and codes, such as 20-24, are categories.
     amounts = matching(values.compact, _STARTS_AS_NUMBER) & ~matching(values.compact, _BAND)
     amounts |= matching(values.lowered, r"^\pL+[.:]? \d+[.,]\d+$")  # pH 7.4
-    if amounts.sum() > max(FEWEST_AMOUNTS, given.sum() // 2):
+    if amounts.sum() > max(MIN_AMOUNTS, given.sum() // 2):
         notations = pc.replace_substring_regex(values.compact.filter(amounts), r"[-+]?[\d.,]+", "0")
         found, firsts = np.unique(notations.to_numpy(False), return_index=True)
-        if len(found) <= MOST_NOTATIONS:
+        if len(found) <= MAX_NOTATIONS:
             examples = values.distinct.filter(amounts).take(firsts[:2]).to_pylist()
             raise _not_one_unit(values, examples)

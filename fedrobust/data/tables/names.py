@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fedrobust.errors import InputError
 
-MOST_NAMES_SHOWN = 30
+MAX_NAMES_SHOWN = 30
 
 
 def loose(name: str) -> str:
@@ -29,5 +29,5 @@ def position_of(column: str | int, names: Sequence[str]) -> int:
 
 
 def listed(names: Sequence[str]) -> str:
-    more = ["..."] if len(names) > MOST_NAMES_SHOWN else []
-    return ", ".join([*names[:MOST_NAMES_SHOWN], *more])
+    more = ["..."] if len(names) > MAX_NAMES_SHOWN else []
+    return ", ".join([*names[:MAX_NAMES_SHOWN], *more])

@@ -12,8 +12,8 @@ from fedrobust.data.tables.values import Values, matching
 from fedrobust.errors import InputError
 
 Flags = NDArray[np.bool_]
-MOST_CLOSING_ROWS = 20
-FEWEST_SUMMED = 10
+MAX_CLOSING_ROWS = 20
+MIN_SUMMED = 10
 _SUMMARY = (
     r"(grand |sub[- ]?|overall |weighted )?(totals?|sum|averages?|avg|means?|median)|overall"
     r"|summary|all (sites|users|rows)|(gesamt|zwischen)?summe|(ins)?gesamt(ergebnis)?|mittelwert"
@@ -62,7 +62,7 @@ def _footnotes(columns: Sequence[Values], ends: Indices) -> Flags:
     if len(columns) < 3:
         return found
     for start, end in zip([0, *ends], ends, strict=False):
-        for row in range(end - 1, max(start, end - MOST_CLOSING_ROWS), -1):
+        for row in range(end - 1, max(start, end - MAX_CLOSING_ROWS), -1):
             cells = [text for values in columns if (text := values.text_in(row))]
             if len(cells) != 1 or " " not in cells[0]:
                 break
@@ -74,7 +74,7 @@ def _sums(numeric: Sequence[Values], ends: Indices) -> Flags:
     """Find each file's last row if, with no label, it holds the sums or means of the others."""
     found = np.zeros(ends[-1], bool)
     for start, end in zip([0, *ends], ends, strict=False):
-        if end - start < FEWEST_SUMMED:
+        if end - start < MIN_SUMMED:
             continue
         columns = (values.numbers(".")[start:end] for values in numeric)
         filled = [it for it in columns if it[-1] and np.isfinite(it[-2:]).all()]
@@ -133,7 +133,7 @@ def _subtotals(values: Values) -> Flags:
     """
     labels = matching(values.lowered, r"^grand total\W*$")
     if values.is_date or (
-        values.mostly(values.is_numeric) and values.is_numeric.sum() > FEWEST_SUMMED
+        values.mostly(values.is_numeric) and values.is_numeric.sum() > MIN_SUMMED
     ):
         labels |= matching(values.lowered, _LABEL)
     if (qualified := matching(values.lowered, _QUALIFIED)).any():

@@ -20,14 +20,14 @@ ENCODINGS = [
 
 
 def require_room(size: int) -> None:
-    if size > _most_text():
+    if size > _max_text_bytes():
         raise InputError(
-            f"its text is over the limit of {_most_text() / 1e9:,.1f} GB, "
+            f"its text is over the limit of {_max_text_bytes() / 1e9:,.1f} GB, "
             "an eighth of this machine's memory; use parquet"
         )
 
 
-def _most_text() -> int:
+def _max_text_bytes() -> int:
     return usable_memory() // MEMORY_PER_BYTE_OF_TEXT
 
 
@@ -35,7 +35,7 @@ def read_text(path: Path, encoding: str | None, candidates: Sequence[str]) -> st
     require_room(path.stat().st_size)
     if path.suffix.lower() == ".gz":
         with gzip.open(path) as file:
-            content = file.read(_most_text() + 1)
+            content = file.read(_max_text_bytes() + 1)
         require_room(len(content))
     else:
         content = path.read_bytes()
