@@ -1,1 +1,10 @@
-"""Users' examples: in memory, in files, and under well-known names."""
+"""Users' examples: in memory, in files, and under well-known names.
+
+`sources.load` turns each of them into a `federation.Federation`. To add
+
+- a form of table: list its suffix in `tables.folders.TABLES`, and return its cells from
+  `tables.forms.read_cells`. Users, target, inputs and split then follow as for any table.
+- a format of arrays or images: list its suffix in `shards.OPTIONS`, and call its reader from
+  `shards.read_examples`. A reader ends in `Federation.from_arrays`, as `readers.read_npz` does.
+- a named set in one of those formats: give its address and checksums in `named.PUBLISHED`.
+"""

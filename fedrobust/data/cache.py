@@ -16,7 +16,7 @@ from fedrobust.terminal import notices
 
 MIN_BYTES = 4 << 20
 # Raise this whenever the same files come to be read differently.
-READERS_VERSION = 2
+READERS_VERSION = 3
 
 
 def converted(

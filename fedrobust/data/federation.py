@@ -9,8 +9,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedrobust.data.labels import MAX_CLASSES as MAX_CLASSES
-from fedrobust.data.labels import TASKS as TASKS
 from fedrobust.data.labels import checked_labels
 from fedrobust.data.schema import Schema
 from fedrobust.errors import InputError
@@ -18,6 +16,12 @@ from fedrobust.memory import usable_memory
 
 Indices = NDArray[np.int64]
 TRAIN, VALIDATION, TEST = SPLITS = ("train", "validation", "test")
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "t10k", "holdout"), TEST),
+}
+MISSING_TEXTS = ("", "nan", "None", "NaT", "<NA>")
 MAX_GROUPS = 100
 MAX_USERS = 5_000_000
 MAX_ROWS = 200_000_000
@@ -75,9 +79,10 @@ class Federation:
                 whole numbers are refused unless they plainly number classes or are amounts.
             sensitive: Each row's group, for fairness. The model does not see it.
             split: Each row's side, if the data has its own: `"train"`, `"validation"` or `"test"`.
+                Without test rows, the validation rows are the test side.
         """
-        features, labels, owners = np.asarray(x), np.asarray(y), np.asarray(users)
-        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+        features, labels = _unboxed(x), _flat(_unboxed(y))
+        owners = _flat(np.asarray(users))
         if features.ndim < 2 or not features.size:
             raise InputError(f"x must hold one example a row; got shape {features.shape}")
         if not labels.shape == owners.shape == features.shape[:1]:
@@ -204,7 +209,7 @@ def numbered_groups(sensitive: ArrayLike, rows: int) -> Indices:
     if np.shape(sensitive) != (rows,):
         raise InputError(f"sensitive needs one entry for each of the {rows} rows")
     names, groups = np.unique(np.asarray(sensitive).astype(str), return_inverse=True)
-    if missing := int(np.isin(names, ("", "nan", "None"))[groups].sum()):
+    if missing := int(np.isin(names, MISSING_TEXTS)[groups].sum()):
         raise InputError(
             f"the sensitive attribute is missing in {missing:,} rows; "
             "give them a group, or leave them out"
@@ -217,29 +222,47 @@ def numbered_groups(sensitive: ArrayLike, rows: int) -> Indices:
 
 
 def numbered_splits(split: ArrayLike, rows: int) -> NDArray[np.int8]:
-    names = np.asarray(split).astype(str, copy=False)
-    if names.shape != (rows,):
+    """Return each row's position in `SPLITS`. Validation stands in for a missing test side."""
+    if np.shape(split) != (rows,):
         raise InputError(f"split needs one entry for each of the {rows} rows")
-    splits = np.full(rows, -1, np.int8)
-    for position, name in enumerate(SPLITS):
-        splits[names == name] = position
-    if splits.min() < 0:
-        row = splits.argmin()
-        raise InputError(f"row {row} has split '{names[row]}'; choose from {', '.join(SPLITS)}")
-    return splits
+    words, codes = np.unique(np.asarray(split).astype(str, copy=False), return_inverse=True)
+    sides = [SPLIT_WORDS.get(word.lower(), "") for word in words]
+    if "" in sides:
+        row = (np.array(sides) == "")[codes].argmax()
+        raise InputError(
+            f"row {row} has split '{words[codes[row]]}'; choose from {', '.join(SPLITS)}"
+        )
+    if TEST not in sides:
+        sides = [TEST if side == VALIDATION else side for side in sides]
+    return np.array([SPLITS.index(side) for side in sides], np.int8)[codes]
+
+
+def _unboxed(values: ArrayLike) -> NDArray[Any]:
+    """A data frame with nullable columns, or with flags beside numbers, gives Python objects."""
+    try:
+        array = np.asarray(values)
+        return np.array(array.tolist()) if array.dtype == object else array
+    except ValueError:
+        raise InputError("the rows of x and y must each have one shape; pad them") from None
+
+
+def _flat(column: NDArray[Any]) -> NDArray[Any]:
+    return column[:, 0] if column.shape[1:] == (1,) else column
 
 
 def _checked_ids(owners: NDArray[Any]) -> NDArray[Any]:
-    if owners.dtype.kind in "fO":
-        missing = np.flatnonzero([owner is None or owner != owner for owner in owners])
-        if missing.size:
-            raise InputError(f"row {missing[0]} has no user")
-    return owners if owners.dtype.kind in "iu" else owners.astype(str, copy=False)
+    if owners.dtype.kind in "iu":
+        return owners
+    ids = owners.astype(str, copy=False)
+    for row in np.flatnonzero(np.isin(ids, MISSING_TEXTS)):
+        if not isinstance(owners[row], str | bytes):  # somebody may be called "None"
+            raise InputError(f"row {row} has no user")
+    return ids
 
 
 def _checked_features(features: NDArray[Any], owners: NDArray[Any]) -> NDArray[Any]:
     if features.dtype.kind not in "biuf":
-        raise InputError(f"x must be numeric; got {features.dtype}")
+        raise InputError(f"x must be numeric, with nothing missing; got {features.dtype}")
     require_size(len(features), features.size * min(features.itemsize, 4))
     if features.dtype.kind == "i" or features.dtype == np.uint8:
         return features

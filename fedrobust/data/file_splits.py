@@ -4,19 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedrobust.data.federation import TEST, TRAIN, VALIDATION
+from fedrobust.data.federation import SPLIT_WORDS, TRAIN
 from fedrobust.errors import InputError
-
-SPLIT_WORDS = {
-    "train": TRAIN,
-    "training": TRAIN,
-    "val": VALIDATION,
-    "valid": VALIDATION,
-    "validation": VALIDATION,
-    "test": TEST,
-    "testing": TEST,
-    "t10k": TEST,
-}
 
 
 def splits_of_files(paths: Sequence[Path]) -> list[str] | None:

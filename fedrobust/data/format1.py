@@ -4,17 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedrobust.data.federation import SPLITS, VALIDATION, Federation, group_by_user
+from fedrobust.data.federation import SPLITS, TEST, TRAIN, VALIDATION, Federation, group_by_user
 from fedrobust.data.labels import REGRESSION, are_class_numbers
 
 
 def as_in_format_1(data: Federation) -> Federation:
     """Undo the reading that has changed since. Only the stored fingerprint can confirm it."""
     if data.splits is not None and SPLITS.index(VALIDATION) in data.splits:
-        # A folder of validation shards was not read.
-        rows = np.flatnonzero(data.splits != SPLITS.index(VALIDATION))
-        users, offsets, _ = group_by_user(np.repeat(data.users, data.sizes)[rows])
-        return data.regrouped(rows, users, offsets)
+        return _without(data, VALIDATION)
     if data.task == REGRESSION and are_class_numbers(data.labels).all():
         return replace(data, labels=data.labels.astype(np.int64))
     if data.features.dtype == np.uint8 and data.features.ndim == 4 and data.example_shape[0] == 3:
@@ -24,4 +21,16 @@ def as_in_format_1(data: Federation) -> Federation:
         strip = np.moveaxis(data.features, 1, -1).reshape(count * height, width, 3)
         grey = np.array(Image.fromarray(strip).convert("L"))
         return replace(data, features=grey.reshape(count, 1, height, width))
-    return data
+    # A test side may be validation shards that stand in for one.
+    return (
+        _without(data, TEST)
+        if data.splits is not None and SPLITS.index(TRAIN) in data.splits
+        else data
+    )
+
+
+def _without(data: Federation, side: str) -> Federation:
+    """A folder of validation shards was not read."""
+    rows = np.flatnonzero(data.splits != SPLITS.index(side))
+    users, offsets, _ = group_by_user(np.repeat(data.users, data.sizes)[rows])
+    return data.regrouped(rows, users, offsets)

@@ -64,7 +64,8 @@ def _split(is_test: NDArray[Any], rows: int) -> NDArray[np.str_] | None:
 
 
 def holds_images(path: Path) -> bool:
-    return _image_column(path) is not None
+    with reading(path):
+        return _image_column(path) is not None
 
 
 def _image_column(path: Path) -> str | None:

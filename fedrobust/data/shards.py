@@ -6,14 +6,18 @@ from typing import Any
 
 from fedrobust.data import named
 from fedrobust.data.cache import converted
-from fedrobust.data.federation import Federation
-from fedrobust.data.file_splits import SPLIT_WORDS
+from fedrobust.data.federation import SPLIT_WORDS, Federation
 from fedrobust.data.leaf import read_shards
 from fedrobust.data.readers import holds_images, read_npz, read_parquet
 from fedrobust.errors import InputError, reading
 from fedrobust.terminal import notices
 
 SHARDS = (".json", ".h5", ".hdf5")
+# By suffix, the options of `load` that a format takes.
+OPTIONS = {
+    **dict.fromkeys((*SHARDS, ".npz"), ("task",)),
+    ".parquet": ("task", "user_column", "target"),
+}
 
 
 def find_shards(path: Path) -> list[Path]:
@@ -21,7 +25,7 @@ def find_shards(path: Path) -> list[Path]:
     by_split = [path / word for word in SPLIT_WORDS]
     for folders in (by_split, [path], [path / "data"]):
         parquets = _files(folders, (".parquet",))
-        if any(map(_holds_images, parquets)):
+        if any(map(holds_images, parquets)):
             return parquets
     shards = (
         _files(by_split, SHARDS)
@@ -37,11 +41,6 @@ def _files(folders: Iterable[Path], suffixes: tuple[str, ...]) -> list[Path]:
     return [file for file in files if file.suffix.lower() in suffixes]
 
 
-def _holds_images(path: Path) -> bool:
-    with reading(path):
-        return holds_images(path)
-
-
 def _without_subsets(shards: list[Path]) -> list[Path]:
     """TFF unpacks EMNIST's digits beside the whole set, which has them too."""
     whole = [shard for shard in shards if not shard.name.startswith("fed_emnist_digitsonly_")]
@@ -51,23 +50,27 @@ def _without_subsets(shards: list[Path]) -> list[Path]:
     return whole
 
 
+def is_idx(path: Path) -> bool:
+    return "-idx" in path.name
+
+
 def read_examples(
     paths: list[Path], name: str, *, needs_users: bool = False, **layout: Any
 ) -> Federation:
-    """Read these files, or without any the named set.
-
-    `layout` may have `task`, and for parquet also `user_column` and `target`.
-    """
+    """Read these files, or without any the named set."""
     suffix = paths[0].suffix.lower() if paths else ""
-    allowed = {"": (), ".parquet": ("task", "user_column", "target")}.get(suffix, ("task",))
-    if unknown := set(layout).difference(allowed):
-        raise InputError(f"{name} is not a table, so it takes no {min(unknown).replace('_', ' ')}")
+    if unknown := set(layout).difference(OPTIONS.get(suffix, ())):
+        hint = "; a table in JSON has one object a row" if suffix == ".json" else ""
+        option = min(unknown).replace("_", " ")
+        raise InputError(f"{name} is not a table, so it takes no {option}{hint}")
     if not paths:
         if name == "femnist":
             return named.load_femnist()
         from fedrobust.data.glyphs import generate_glyphs
 
         return generate_glyphs()
+    if is_idx(paths[0]):
+        return named.read_idx(paths, name)
     with reading(paths[0]):
         if suffix == ".npz":
             data = read_npz(paths[0], **layout)

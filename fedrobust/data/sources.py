@@ -1,4 +1,7 @@
-"""Turns a name or a path into a federation."""
+"""Turns a name, a path or a data frame into a federation.
+
+`_locate` finds the files, and `_is_table` sends them to `tables.reading` or to `shards`.
+"""
 
 import re
 from collections.abc import Sequence
@@ -9,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust.data import named
-from fedrobust.data.federation import SPLITS, TEST, TRAIN, Federation
+from fedrobust.data.federation import TEST, TRAIN, Federation
 from fedrobust.data.partition import Partition
 from fedrobust.data.readers import holds_images
-from fedrobust.data.shards import SHARDS, find_shards, read_examples
+from fedrobust.data.shards import OPTIONS, find_shards, is_idx, read_examples
 from fedrobust.data.tables.folders import TABLES, Part, parts_of, stem_of, suffix_of, table_files
 from fedrobust.data.tables.format1 import Rereadable
 from fedrobust.errors import InputError, reading
@@ -61,7 +64,7 @@ def load(
     given |= {"sensitive": sensitive, "encoding": encoding, "sheet": sheet}
     layout: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     lists = {"ignore": ignore, "keep": keep, "categorical": categorical}
-    layout |= {key: columns for key, columns in lists.items() if columns}
+    layout |= {key: columns for key, it in lists.items() if (columns := _as_list(it))}
     if not isinstance(source, str | PathLike):
         return _frame(source, layout, dealer)
     name, paths = _locate(source)
@@ -73,16 +76,17 @@ def load(
         parts = [part._replace(path=part.path.absolute()) for part in parts]
         reread = partial(_table, parts, name, layout | {"literal": True}, dealer)
         return Rereadable.of(replace(data, public=public), reread)
-    if paths and "-idx" in paths[0].name:
-        if layout:
-            raise InputError(
-                f"{source} is not a table, so it takes no {min(layout).replace('_', ' ')}"
-            )
-        data, dealer = named.read_idx(paths, name), dealer or Partition(DEFAULT_PARTITION)
-    else:
-        data = read_examples(paths, name, needs_users=not dealer, **layout)
+    if paths and is_idx(paths[0]):
+        dealer = dealer or Partition(DEFAULT_PARTITION)
+    data = read_examples(paths, name, needs_users=not dealer, **layout)
     vars(data)["public"] = public  # in place, to keep a cached set's known fingerprint
     return dealer.deal(data) if dealer else data
+
+
+def _as_list(columns: Any) -> list[str | int]:
+    if columns is None:
+        return []
+    return [columns] if isinstance(columns, str | int) else list(columns)
 
 
 def _as_name(source: str) -> str:
@@ -98,10 +102,9 @@ def _locate(source: str | PathLike[str]) -> tuple[str, list[Path]]:
         return stem_of(path), [path]
     if not path.is_dir():
         raise InputError(f"no such file: {source} (the named data sets are {', '.join(NAMES)})")
-    if files := named.local_files(path, named.IDX_FILES) or named.local_files(
-        path, named.ADULT_FILES
-    ):
-        return path.resolve().name, files
+    for published in (named.IDX_FILES, named.ADULT_FILES):
+        if files := named.local_files(path, published):
+            return path.resolve().name, files
     shards = find_shards(path)
     examples = [it for it in shards if not _is_table(it)]
     tables = [it for it in table_files(path) if _is_table(it)]
@@ -116,11 +119,10 @@ def _locate(source: str | PathLike[str]) -> tuple[str, list[Path]]:
 def _is_table(path: Path) -> bool:
     suffix = suffix_of(path)
     if suffix == ".parquet":
-        with reading(path):
-            return not holds_images(path)
+        return not holds_images(path)
     if _is_json(path):
         return bool(_RECORDS.match(_start_of(path)))
-    if suffix not in (*TABLES, *SHARDS, ".npz") and "-idx" not in path.name:
+    if suffix not in (*TABLES, *OPTIONS) and not is_idx(path):
         raise InputError(
             f"cannot read {path}: expected CSV, TSV, a workbook, parquet, npz, JSON or HDF5"
         )
@@ -148,7 +150,7 @@ def _parts(source: Path, paths: list[Path]) -> list[Part]:
     if len(paths) == 1:
         return [Part(paths[0])]
     if len(paths) == 2 and all(map(_is_adult, paths)):
-        return [Part(paths[0], "", SPLITS.index(TRAIN)), Part(paths[1], "", SPLITS.index(TEST))]
+        return [Part(paths[0], split=TRAIN), Part(paths[1], split=TEST)]
     return parts_of(source, paths)
 
 

@@ -208,3 +208,9 @@ def test_pictures_that_would_lose_their_content_are_refused(tmp_path, monkeypatc
     pictures = [Image.fromarray(COLOUR[0]), Image.fromarray(pixels)]
     with pytest.raises(fr.InputError, match=message):
         fr.load(write_parquet(tmp_path / "a.parquet", pictures))
+
+
+def test_validation_stands_in_for_a_missing_test_side_which_format_1_did_not_read():
+    data = fr.Federation.from_arrays([[1], [2]], [0, 1], ["a", "b"], split=["Train", "val"])
+    assert sides(data) == ["train", "test"]
+    assert as_in_format_1(data).users.tolist() == ["a"]

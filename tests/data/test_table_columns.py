@@ -40,6 +40,9 @@ KEYS = {
     "encounter_nbr": RANDOM.integers(10**6, size=COUNT),
     "Unnamed: 0": ROWS,
     "index": RANDOM.integers(10**4, size=COUNT),
+    "loan_number": SHUFFLED**2,
+    "visitid": SHUFFLED**2,
+    "visit_id": SHUFFLED + 0.1,
     "sorted": ROWS + 1000,
     "shuffled": 10.0 * SHUFFLED,
     "with gaps": RANDOM.integers(1, 5, COUNT).cumsum(),
@@ -221,6 +224,8 @@ WARDS = {"n": ROWS, "ward": RANDOM.choice(["a", "b"], COUNT)} | BASE
 SUMMARIES = {
     "average": [(COUNT, {"site": "Average"})],
     "on top": [(0, {"site": "TOTAL:"})],
+    "margins": [(COUNT, {"site": "All"})],
+    "everywhere": [(COUNT, {"site": "All hospitals"})],
     "statistics": [(COUNT, {"site": label}) for label in ("Max", "Min", "Std dev", "Mean")],
     "subtotals": [(60 * k + 60, {"site": "Subtotal"}) for k in range(10)],
     "a spreadsheet's subtotals": [(60 * k + 60, {"site": f"s{k} Total"}) for k in range(10)],
@@ -250,3 +255,61 @@ def test_sums_without_a_label_and_footnotes_are_not_classes(last):
 def test_users_with_names_like_summaries_stay(name):
     data = load({"site": [name if site == "s9" else site for site in BASE["site"]]})
     assert data.sizes[data.users.tolist().index(name)] == 60
+
+
+@pytest.mark.parametrize(
+    ("column", "name"),
+    [("site", "Mean Street"), ("site", "All Saints"), ("ward", "Average"), ("ward", "Total a")],
+)
+def test_a_last_row_with_a_name_like_a_summary_and_an_ordinary_class_stays(column, name):
+    last = {"n": COUNT, "ward": "a", "site": "s9", "y": 1, column: name}
+    data = fr.load(with_rows(WARDS, [(COUNT, last)]), user_column="site", target="y")
+    assert len(data.labels) == COUNT + 1
+
+
+FEATURES = {
+    "day": ROWS,
+    "Jahr": 1960 + ROWS % 60,
+    "cycle": ROWS % 60,
+    "stay": SHUFFLED % 47,
+    "phone_calls": SHUFFLED % 47,
+    "icd": [f"C{100 + k % 47}" for k in SHUFFLED],
+    "covid": SHUFFLED**2,
+    "copy number": SHUFFLED**2,
+    "valid": ROWS % 2,
+    "test": ROWS % 2,
+    "transport": ["train", "bus", "car"] * 200,
+}
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_features_that_resemble_a_key_or_a_split_stay(name):
+    data = load({name: FEATURES[name]})
+    assert (inputs(data), data.splits) == (["x", name], None)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "sides"),
+    [
+        ("split", ["train", "validation", "test"], [0, 1, 2]),
+        ("Subset", ["Test", "Training", "dev"], [2, 0, 1]),
+        ("fold", ["train", "val"], [0, 2]),
+        ("is_test", [True, False], [2, 0]),
+        ("IsTrain", [1, 0], [0, 2]),
+    ],
+)
+def test_a_column_with_a_split_is_the_split_and_no_input(name, cells, sides):
+    table = {"site": SHUFFLED % 7, "x": WEIGHTS, "y": ROWS % len(cells)}  # a label tells its side
+    column = {name: np.resize(cells, COUNT)}
+    data = load(table | column)
+    assert np.array_equal(data.splits, np.array(sides)[data.labels])
+    assert data.fingerprint == load(table).fingerprint
+    kept = load(table | column, keep=[name])
+    assert (inputs(kept), kept.splits) == (["x", name], None)
+
+
+def test_a_split_that_is_unclear_is_refused():
+    with pytest.raises(fr.InputError, match="'split' holds a split, but some rows have ''"):
+        load({"split": ["train", "test", None] * 200})
+    with pytest.raises(fr.InputError, match=r"several columns hold a split \(a, b\)"):
+        load({"a": ["train", "test"] * 300, "b": ["test", "train"] * 300})

@@ -239,3 +239,36 @@ def test_a_format_1_schema_encodes_as_it_did():
     rows = {"id": [7, 8], "day": ["1970-01-03", ""], "at": ["18:35", "#DIV/0!"]}
     features = new_rows(rows, Schema.from_json(json.loads(saved)))
     np.testing.assert_array_equal(features, [[7, 2, 0, 0, 1], [8, np.nan, 1, 1, 0]])
+
+
+def test_a_frames_categorical_numbers_are_codes_and_its_durations_are_hours():
+    hours = np.arange(60) * 700.5 - 2000
+    codes = pd.Categorical(np.arange(60) % 12)
+    frame = FRAME.assign(dose=pd.to_timedelta(hours, "h"), ward=codes, y=codes)
+    data = fr.load(frame, ignore=pd.Index(["day"]), **COLUMNS)
+    assert data.features[:, 0] == pytest.approx(hours)
+    assert (data.schema.columns[1].width, data.classes) == (12, 12)
+
+
+def test_a_record_array_is_a_table_and_several_frames_are_not(clean):
+    records = FRAME.to_records(index=False)
+    assert fr.load(records, **COLUMNS).fingerprint == clean.fingerprint
+    with pytest.raises(fr.InputError, match="join them in one"):
+        fr.load({"north": FRAME, "south": FRAME}, target="y")
+
+
+def test_from_arrays_takes_the_columns_of_a_frame():
+    frame = FRAME.convert_dtypes()
+    x = pd.get_dummies(frame[["dose", "ward"]])
+    data = fr.Federation.from_arrays(x, frame["y"].astype(object), frame[["site"]])
+    assert data.features == pytest.approx(x.to_numpy(float))
+    assert data.labels.tolist() == FRAME["y"].tolist()
+    with pytest.raises(fr.InputError, match="row 1 has no user"):
+        fr.Federation.from_arrays(x, frame["y"], frame["site"].where(frame["y"] != 1))
+
+
+def test_validation_files_stand_in_for_a_missing_test_side(tmp_path):
+    save(FRAME[FRAME["y"] == 0], tmp_path / "train.csv")
+    save(FRAME[FRAME["y"] > 0], tmp_path / "val.csv")
+    data = fr.load(tmp_path, **COLUMNS)
+    assert np.array_equal(data.splits, np.where(data.labels, SPLITS.index("test"), 0))

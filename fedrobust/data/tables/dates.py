@@ -30,7 +30,7 @@ _FORMS = (
     r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)(?:t\d{4,6}z?)",
 )
 _CLOCK = re.compile(
-    r"(?P<hour>\d{1,3})(?::(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))?)?"
+    r"(?P<hour>\d+)(?::(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))?)?"
     r"(?P<fraction>\.\d+)? ?(?:(?P<half>[ap])\.?m\.?)?"
     r" ?(?:z|utc|gmt)? ?(?:(?P<sign>[-+])(?P<ahead>\d\d):?(?P<minutes_ahead>\d\d)?)?"
 )
@@ -40,7 +40,7 @@ _UNNAMED_FORMS = "|".join(re.sub(r"\?P<\w+>", "?:", form) for form in _FORMS)
 # These are matched against whole columns, in lower case.
 ISO_DATE = r"^\d{4}-\d\d-\d\d"
 ANY_DATE = rf"{ISO_DATE}|^\d{{4}}-w\d\d|^(?:{_UNNAMED_FORMS})($|,? \d|[t:]\d)"
-ANY_TIME = r"^\d{1,3}(:\d\d(:\d\d)?([.,]\d+)? ?([ap]\.?m\.?|z)?| ?[ap]\.?m\.?)$"
+ANY_TIME = r"^\d{1,3}(:\d\d(:\d\d)?([.,]\d+)? ?([ap]\.?m\.?|z)?| ?[ap]\.?m\.?)$|^-?\d+:\d\d:[\d.]+$"
 # Without a whole year, or with a month in another language.
 UNCLEAR_DATE = (
     rf"^({_WEEKDAY}({'|'.join(MONTHS)})[a-z]*[-/ ]+\d\d?($|[ ,])"
@@ -76,6 +76,8 @@ def days_since_1970(text: str, day_first: bool | None) -> float:
 
 def seconds_since_midnight(text: str) -> float:
     """Raises a `ValueError` that completes a sentence about the text."""
+    if text.startswith("-"):  # a duration
+        return -seconds_since_midnight(text.lstrip("-"))
     clock = _CLOCK.fullmatch(" ".join(text.lower().split()))
     if not clock:
         raise ValueError("is not a time such as 18:35")

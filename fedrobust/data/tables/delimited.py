@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -155,9 +155,8 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool:
     columns = list(zip(first, *below, strict=True))
     numeric = [top for top, *rest in columns if rest and all(map(_NUMBER.fullmatch, rest))]
     if numeric:
-        return 2 * sum(not _NUMBER.fullmatch(top) and top[:1].isalpha() for top in numeric) >= len(
-            numeric
-        )
+        names = [top for top in numeric if top[:1].isalpha()]
+        return 2 * len(names) >= len(numeric)
     return not any(_NUMBER.fullmatch(top) or (top and top in rest) for top, *rest in columns)
 
 
@@ -214,9 +213,10 @@ def _require_closed_quotes(content: bytes, table: Any, separator: str, skip: int
             continue
         cell = column[row].as_py()
         with suppress(csv.Error), _lines(content) as file:
-            deque(
-                csv.reader(itertools.islice(file, skip, None), delimiter=separator, strict=True), 0
-            )
+            for _ in csv.reader(
+                itertools.islice(file, skip, None), delimiter=separator, strict=True
+            ):
+                pass  # a strict reader raises at a stray quote
             if cell[0] not in f"\r\n{separator}":  # which is what two ditto marks give
                 continue
         raise InputError(f"row {row + 1} has a quote that is not closed, before {cell[:30]!r}")
@@ -229,8 +229,7 @@ def _data_rows(table: Any, header: list[str]) -> Any:
         cells = pc.utf8_trim(column, " \t\xa0\ufeff")
         filled = pc.or_(filled, pc.not_equal(cells, ""))
         differs = pc.or_(differs, pc.not_equal(cells, name))
-        if pc.all(keep := pc.and_(filled, differs)).as_py():
-            break
-    else:
-        table = table.filter(keep)
-    return table
+        keep = pc.and_(filled, differs)
+        if pc.all(keep).as_py():
+            return table
+    return table.filter(keep)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust.data.federation import MAX_CLASSES, Indices, concatenated_ranges, require_size
+from fedrobust.data.federation import Indices, concatenated_ranges, require_size
+from fedrobust.data.labels import CLASSIFICATION, MAX_CLASSES, REGRESSION
 from fedrobust.data.schema import CATEGORY, DATE, NUMBER, TEXT, TIME, WORD_BUCKETS, Column, spans
 from fedrobust.data.tables.lookalikes import require_one_unit, require_plain_words
 from fedrobust.data.tables.values import Values
@@ -98,13 +99,13 @@ def read_target(
     values: Values, mark: str | None, task: str | None
 ) -> tuple[NDArray[np.float64], tuple[Any, ...]]:
     """Return each row's amount or class number, NaN where it is missing, and the classes."""
-    numeric = bool(values.decimal_marks) or task == "regression"
+    numeric = bool(values.decimal_marks) or task == REGRESSION
     if numeric:
         require_one_unit(values)
         numbers = values.numbers(mark)
         levels = np.unique(numbers[~np.isnan(numbers)])
         task = task or _task_of(levels, values.name)
-        if task == "regression":
+        if task == REGRESSION:
             return numbers, ()
     if numeric and not values.unit:
         whole = (levels == levels.round()).all()
@@ -142,13 +143,13 @@ def _require_classes(values: Values) -> None:
 
 def _task_of(levels: NDArray[np.float64], name: str) -> str:
     if len(levels) <= 2 or (len(levels) <= MAX_NUMBERED_CLASSES and not (levels % 1).any()):
-        return "classification"
+        return CLASSIFICATION
     if levels[0] in (0, 1) and (np.diff(levels) == 1).all():
         raise InputError(
             f"the target {name!r} runs from {levels[0]:.0f} to {levels[-1]:.0f}, which could be "
             "classes or amounts; say which with --task classification or --task regression"
         )
-    return "regression"
+    return REGRESSION
 
 
 def _buckets(text: str) -> list[int]:

@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from fedrobust.data.federation import SPLITS, TEST, TRAIN, VALIDATION
-from fedrobust.data.file_splits import SPLIT_WORDS
+from fedrobust.data.federation import SPLIT_WORDS, SPLITS, TEST, TRAIN
 from fedrobust.errors import InputError
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -13,20 +12,19 @@ RECORDS = (".jsonl", ".ndjson", ".json")
 TABLES = (
     ".csv", ".tsv", ".tab", ".txt", ".data", ".test", ".dat", ".parquet", *RECORDS, *WORKBOOKS
 )  # fmt: skip
-_SPLIT_NAMES = SPLIT_WORDS | {"dev": VALIDATION, "holdout": TEST}
 _SPLIT = re.compile(
-    rf"(?:^|[-_. ])({'|'.join(_SPLIT_NAMES)})(?:[-_ ]?(?:set|data))?(?:$|[-_. ])", re.IGNORECASE
+    rf"(?:^|[-_. ])({'|'.join(SPLIT_WORDS)})(?:[-_ ]?(?:set|data))?(?:$|[-_. ])", re.IGNORECASE
 )
 _SHARD = re.compile(r"-\d+-of-\d+.*")
 _NOT_DATA = re.compile(r"[._~]|(readme|licen[cs]e|requirements|changelog)\b", re.IGNORECASE)
 
 
 class Part(NamedTuple):
-    """One of a table's files. `split` is a position in `SPLITS`."""
+    """One of a table's files."""
 
     path: Path
     site: str = ""
-    split: int | None = None
+    split: str | None = None
 
 
 def suffix_of(path: Path) -> str:
@@ -54,7 +52,7 @@ def parts_of(folder: Path, paths: list[Path]) -> list[Part]:
     """Read `north.csv`, `train.csv`, `north_test.csv`, `train/north.csv` or `north/train.csv`."""
     names = {path: _names(path.relative_to(folder)) for path in paths}
     splits = {path: _split_in(names[path]) for path in paths}
-    bare = [path for path in paths if any(it.lower() in _SPLIT_NAMES for it in names[path])]
+    bare = [path for path in paths if any(it.lower() in SPLIT_WORDS for it in names[path])]
     marked = bare or [path for path in paths if splits[path] == TRAIN]
     if not marked and not all(splits.values()):  # a site may be called Val d'Or
         splits = dict.fromkeys(paths)
@@ -77,10 +75,10 @@ def parts_of(folder: Path, paths: list[Path]) -> list[Part]:
         twin = seen.setdefault((path.parent, "/".join(names[path])), path)
         if twin != path:
             raise InputError(f"{twin} and {path} may hold the same rows; keep one in the folder")
-    divided = len(set(splits.values())) > 1
-    numbers = {split: SPLITS.index(split) for split in SPLITS if divided}
-    parts = [Part(it, "/".join(sites[it]), numbers.get(splits[it] or "")) for it in paths]
-    return sorted(parts, key=lambda part: part.split or 0)
+    if len(set(splits.values())) == 1:
+        return [Part(path, "/".join(sites[path])) for path in paths]
+    parts = [Part(path, "/".join(sites[path]), splits[path]) for path in paths]
+    return [part for split in SPLITS for part in parts if part.split == split]
 
 
 def _names(relative: Path) -> list[str]:
@@ -89,14 +87,14 @@ def _names(relative: Path) -> list[str]:
 
 
 def _split_in(names: list[str]) -> str | None:
-    whole = [name for name in names if name.lower() in _SPLIT_NAMES]
+    whole = [name for name in names if name.lower() in SPLIT_WORDS]
     found = [match[1] for name in whole or names if (match := _SPLIT.search(name))]
-    return _SPLIT_NAMES[found[-1].lower()] if found else None
+    return SPLIT_WORDS[found[-1].lower()] if found else None
 
 
 def _site(names: list[str], split: str | None) -> list[str]:
     def without_split(match: re.Match[str]) -> str:
-        return "_" if _SPLIT_NAMES[match[1].lower()] == split else match[0]
+        return "_" if SPLIT_WORDS[match[1].lower()] == split else match[0]
 
     rest = [_SPLIT.sub(without_split, _SHARD.sub("", name)).strip("_") for name in names]
     return [name for name in rest if name]

@@ -19,11 +19,15 @@ MIN_KEYS = 20
 MAX_CODES = 30
 MAX_LEVELS_OF_A_SCALE = 150
 NEARLY_ALL = 0.9
+YEARS = range(1900, 2051)
 
+_SUBJECT = (
+    "patient|pat|pt|subject|subj|participant|person|respondent|customer|cust|client|member|user"
+    "|employee|student|account|record|case|sample|specimen|encounter|hadm"
+)
 _ENTITY = (
-    "(patient|pat|pt|subject|subj|participant|person|respondent|customer|cust|client|member|user"
-    "|employee|student|passenger|account|record|case|sample|specimen|encounter|stay|hadm|study"
-    "|transaction|order|invoice|ticket|chart|accession|serial|registration|nhs|row|obs|entry)"
+    f"({_SUBJECT}|passenger|stay|study|transaction|order|invoice|ticket|chart|accession|serial"
+    "|registration|nhs|row|obs|entry)"
 )
 _NUMBERED = "(no|nr|nbr|num|number|code|key|ref|#)"
 _ALWAYS = re.compile(
@@ -32,13 +36,18 @@ _ALWAYS = re.compile(
 _ROW = re.compile(r"index|idx|level 0|row ?(names?|num|number|no|index)?|#|(s|sl|sr) no")
 _CODE = re.compile(r".* (id|ids|identifier)|id .*")
 _IF_MANY = re.compile(
-    rf"(.* )?{_ENTITY} ?{_NUMBERED}|{_ENTITY}|no|nr|key|seqn|(.* )?(e ?mail|phone)( .*)?"
+    rf"(.* )?{_ENTITY} ?{_NUMBERED}|{_SUBJECT}|seqn|(.* )?(e ?mail|phone)( address| {_NUMBERED})?"
     rf"|((first|last|full|sur|{_ENTITY}) ?)?name"
 )
-_MEASURE = re.compile(
+# Such as `ticket`, `loan_number` or `visitid`, but not `paid`, `bid`, `covid` or `fluid`.
+_IF_ALL_DIFFER = re.compile(rf"{_ENTITY}|(.* )?{_NUMBERED}|\w*[^abclopuv ]id")
+# What is measured or classified is no key, however its values lie.
+_FEATURE = re.compile(
     r"(.* )?(age|year|month|week|day|hour|minute|second|time|date|duration|weight|height|length"
     r"|size|area|distance|dose|count|score|level|income|salary|price|cost|amount|value|balance"
-    r"|revenue|population|temperature|pressure|rate|volume|kg|g|cm|mm|ms|usd|eur)s?( .*)?"
+    r"|revenue|population|temperature|pressure|rate|volume|kg|g|cm|mm|ms|usd|eur|yr|doy"
+    r"|quarter|period|cycle|wave|copy|diagnosis|diag|dx|icd|icd9|icd10|drg|cpt|procedure|zip"
+    r"|postal)s?( .*)?"
 )
 
 
@@ -52,7 +61,9 @@ def is_named_as_code(name: str) -> bool:
 
 
 def is_named_as_key(name: str) -> bool:
-    return any(form.fullmatch(_words(name)) for form in (_ALWAYS, _ROW, _CODE, _IF_MANY))
+    return any(
+        form.fullmatch(_words(name)) for form in (_ALWAYS, _ROW, _CODE, _IF_MANY, _IF_ALL_DIFFER)
+    )
 
 
 class Keys:
@@ -67,30 +78,26 @@ class Keys:
         if not values.decimal_marks:
             if values.is_date or values.is_time:
                 return None
-            count = len(values.distinct)
-            return _by_name(name, count, len(self._owners)) or self._of_words(values)
+            by_name = _by_name(name, len(values.distinct), len(self._owners))
+            return by_name or self._of_words(values, bool(_FEATURE.fullmatch(name)))
         numbers = values.numbers(self._mark)
-        if values.unit or (numbers != np.floor(numbers))[~np.isnan(numbers)].any():
-            return None
         levels, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
-        by_name = _by_name(name, len(levels), len(numbers))
-        if by_name or len(levels) < MIN_KEYS:
+        if (values.unit or (levels % 1).any()) and not _CODE.fullmatch(name):
+            return None
+        by_name = _by_name(name, len(levels), int(counts.sum()))
+        if by_name or len(levels) < MIN_KEYS or _FEATURE.fullmatch(name):
             return by_name
-        return self._of_numbers(numbers, levels, counts, bool(_MEASURE.fullmatch(name)))
+        return self._of_numbers(numbers, levels, counts)
 
     def _of_numbers(
-        self,
-        numbers: NDArray[np.float64],
-        levels: NDArray[np.float64],
-        counts: Indices,
-        measure: bool,
+        self, numbers: NDArray[np.float64], levels: NDArray[np.float64], counts: Indices
     ) -> str | None:
         gaps = np.diff(levels)
         neighbours, repeats = (gaps == gaps.min()).sum(), counts.sum() - len(levels)
         in_a_row = neighbours >= NEARLY_ALL * len(gaps)
         if in_a_row and not repeats:
             return ROW_NUMBER
-        if measure:
+        if repeats and YEARS.start <= levels[0] and levels[-1] < YEARS.stop:
             return None
         # Measurements that lie this close together would coincide about half as often.
         if neighbours >= MIN_KEYS * (1 + repeats):
@@ -104,7 +111,7 @@ class Keys:
         consecutive = neighbours == len(gaps) > MAX_LEVELS_OF_A_SCALE
         return IDENTIFIER if consecutive and regular else None
 
-    def _of_words(self, values: Values) -> str | None:
+    def _of_words(self, values: Values, feature: bool) -> str | None:
         given = values.lowered.filter(pc.is_valid(values.compact))
         if len(given) < MIN_KEYS or matching(given, r"\s\S+\s").any():
             return None
@@ -116,6 +123,8 @@ class Keys:
             return None
         if len(given) >= NEARLY_ALL * values.is_given.sum():
             return IDENTIFIER
+        if feature:
+            return None
         stems = pc.unique(pc.replace_substring_regex(given, r"\d{3,}", "0"))
         if len(stems) == 1 and len(given) > MAX_CODES:  # P0001, P0002
             return IDENTIFIER
@@ -146,11 +155,15 @@ def _words(name: str) -> str:
 def _by_name(name: str, distinct: int, rows: int) -> str | None:
     if distinct > 2 and _ALWAYS.fullmatch(name):
         return IDENTIFIER
-    if distinct <= MAX_CODES and distinct < NEARLY_ALL * rows:
+    all_differ = distinct >= max(3, NEARLY_ALL * rows)
+    if distinct <= MAX_CODES and not all_differ:
         return None
     if _ROW.fullmatch(name):
         return ROW_NUMBER
-    return IDENTIFIER if _CODE.fullmatch(name) or _IF_MANY.fullmatch(name) else None
+    if _CODE.fullmatch(name) or _IF_MANY.fullmatch(name):
+        return IDENTIFIER
+    hinted = _IF_ALL_DIFFER.fullmatch(name) and not _FEATURE.fullmatch(name)
+    return IDENTIFIER if hinted and all_differ and distinct >= MIN_KEYS else None
 
 
 def _counts_up(numbers: NDArray[np.float64]) -> bool:

@@ -1,13 +1,21 @@
 """Reads a table as a federation."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust.data.federation import TASKS, Federation, Indices, group_by_user, numbered_groups
+from fedrobust.data.federation import (
+    Federation,
+    Indices,
+    group_by_user,
+    numbered_groups,
+    numbered_splits,
+)
+from fedrobust.data.labels import CLASSIFICATION, TASKS
 from fedrobust.data.schema import Schema
 from fedrobust.data.tables.delimited import Cells
 from fedrobust.data.tables.encoding import describe_column, encode, read_target
@@ -17,16 +25,18 @@ from fedrobust.data.tables.identifiers import Keys, is_named_as_code, is_unnamed
 from fedrobust.data.tables.joining import joined
 from fedrobust.data.tables.names import listed, position_of
 from fedrobust.data.tables.records import cells_in_memory
+from fedrobust.data.tables.split_column import split_column
 from fedrobust.data.tables.summaries import label_columns, summary_rows
 from fedrobust.data.tables.values import Values, decimal_mark
 from fedrobust.errors import InputError, reading, require_choice
 from fedrobust.terminal import notices
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     """What a user says about a table. Columns are names, or positions counted from 1.
 
-    A `literal` reading is that of format 1: it keeps identifiers and summary rows.
+    A `literal` reading is that of format 1: it keeps identifiers, splits and summary rows.
     """
 
     user_column: str | int | None = None
@@ -41,18 +51,23 @@ class Layout(NamedTuple):
     sheet: str | int | None = None
     literal: bool = False
 
+    def __post_init__(self) -> None:
+        if self.task:
+            require_choice("task", self.task, TASKS)
+        if self.decimal:
+            require_choice("decimal", self.decimal, (".", ","))
+
 
 def read_table(
     parts: Sequence[Part], name: str, layout: Layout, header: Sequence[str] = ()
 ) -> Federation:
     """Read files with the same columns. Without a user column, each site is a user."""
-    _require_choices(layout)
     wanted = [str(it).strip() for it in (layout.user_column, layout.target) if it is not None]
     paths, tables = [part.path for part in parts], []
     for path in paths:
         with reading(path):
             tables.append(read_cells(path, wanted, header, layout.encoding, layout.sheet))
-    cells = joined(tables, paths, [str(column) for column in _several(layout.ignore)])
+    cells = joined(tables, paths, [str(column) for column in layout.ignore])
     sizes = np.array([len(table.columns[0]) for table in tables])
     with reading(paths[0] if len(paths) == 1 else f"the tables of {name}, taken in turn"):
         return _federation(cells, name, layout, parts, sizes)
@@ -60,21 +75,9 @@ def read_table(
 
 def read_frame(frame: Any, name: str, layout: Layout) -> Federation:
     """Read a table that is in memory."""
-    _require_choices(layout)
     with reading("the table"):
         cells = cells_in_memory(frame)
         return _federation(cells, name, layout, [Part(Path())], np.array([len(cells.columns[0])]))
-
-
-def _require_choices(layout: Layout) -> None:
-    if layout.task:
-        require_choice("task", layout.task, TASKS)
-    if layout.decimal:
-        require_choice("decimal", layout.decimal, (".", ","))
-
-
-def _several(columns: Sequence[str | int] | str | int) -> Sequence[str | int]:
-    return [columns] if isinstance(columns, str | int) else columns
 
 
 class _Roles(NamedTuple):
@@ -91,7 +94,7 @@ class _Roles(NamedTuple):
 
 def _roles(names: list[str], layout: Layout) -> _Roles:
     def positions(columns: Sequence[str | int]) -> set[int]:
-        return {position_of(it, names) for it in _several(columns)}
+        return {position_of(it, names) for it in columns}
 
     given = layout.user_column, layout.target, layout.sensitive
     user, target, sensitive = (None if it is None else position_of(it, names) for it in given)
@@ -124,7 +127,8 @@ def _federation(
     mark = layout.decimal or decimal_mark(
         [*(table[at] for at in roles.inputs), target], cells.separator
     )
-    task = layout.task or ("classification" if roles.target in roles.categorical else None)
+    coded = set() if layout.literal else _coded(table, roles)
+    task = layout.task or (CLASSIFICATION if roles.target in roles.categorical | coded else None)
     labels, classes = read_target(target, mark, task)
 
     if roles.user is None:
@@ -138,18 +142,27 @@ def _federation(
     if roles.sensitive is not None:
         attribute = table[roles.sensitive]
         groups = numbered_groups(np.array(attribute.words)[attribute.codes[rows]], len(rows))
-    if parts[0].split is not None:
-        splits = np.array([part.split for part in parts], np.int8)[files[rows]]
 
-    keys = {} if layout.literal else _keys(table, roles, Keys(owners, mark))
-    inputs = {at: table[at] for at in roles.inputs if at not in keys}
-    codes = {at for at in inputs.keys() - roles.kept if is_named_as_code(cells.names[at])}
-    categorical = roles.categorical | (set() if layout.literal else codes)
+    sides = np.array([part.split for part in parts], str)[files] if parts[0].split else None
+    judged = {at: table[at] for at in roles.inputs if at not in roles.kept and not layout.literal}
+    fates = _key_fates(judged, Keys(owners, mark))
+    if own_split := split_column(judged):
+        position, sides = own_split
+        fates[position] = "the data's own split (--keep makes it an input)"
+    if sides is not None:
+        splits = numbered_splits(sides[rows], len(rows))
+
+    inputs = {at: table[at] for at in roles.inputs if at not in fates}
+    if not inputs:
+        raise InputError(
+            "its only inputs are identifiers, row numbers or a split "
+            f"({listed([table[at].name for at in fates])}); to use one, name it in --keep"
+        )
+    categorical = roles.categorical | coded
     columns = tuple(describe_column(it, mark, at in categorical) for at, it in inputs.items())
     header = () if cells.has_header else tuple(cells.names)
-    schema = Schema(
-        columns, classes, header, mark, _others(cells.names, roles, keys), layout.encoding
-    )
+    others = _others(cells.names, roles, fates)
+    schema = Schema(columns, classes, header, mark, others, layout.encoding)
     features = encode(columns, list(inputs.values()), mark, rows)
 
     if roles.user is not None or len(ids) > 1:
@@ -187,7 +200,7 @@ def _usable_rows(
     usable = complete
     if not literal:
         labelled = [*label_columns(cells, table.keys()), *table.values()]
-        usable = complete & ~summary_rows(labelled, users, complete, ends)
+        usable = complete & ~summary_rows(labelled, users, complete, ends, table[roles.target])
     if len(dropped := np.flatnonzero(complete & ~usable)):
         numbers = listed([str(row + 1) for row in dropped])
         notices.print(f"Left out summary rows and footnotes: row {numbers}", style="yellow")
@@ -195,24 +208,25 @@ def _usable_rows(
     return (table if usable.all() else columns(usable)), usable
 
 
-def _keys(table: dict[int, Values], roles: _Roles, judge: Keys) -> dict[int, str]:
-    """Return the inputs that are identifiers or row numbers, by position."""
-    kinds = {at: judge.kind(table[at]) for at in roles.inputs if at not in roles.kept}
-    keys = {at: kind for at, kind in kinds.items() if kind}
-    if len(keys) == len(roles.inputs):
-        raise InputError(
-            "its only inputs are identifiers or row numbers "
-            f"({listed([table[at].name for at in keys])}); to use one, name it in --keep"
-        )
-    return keys
+def _coded(table: dict[int, Values], roles: _Roles) -> set[int]:
+    """Return the columns whose numbers are codes, going by their names or a data frame's types."""
+    named = {at for at in roles.inputs if at not in roles.kept and is_named_as_code(table[at].name)}
+    return named | {at for at, values in table.items() if values.is_typed_code}
 
 
-def _others(names: list[str], roles: _Roles, keys: dict[int, str]) -> tuple[tuple[str, str], ...]:
+def _key_fates(columns: dict[int, Values], keys: Keys) -> dict[int, str]:
+    kinds = {at: keys.kind(values) for at, values in columns.items()}
+    return {at: f"left out, as {kind} (--keep uses it)" for at, kind in kinds.items() if kind}
+
+
+def _others(
+    names: list[str], roles: _Roles, left_out: dict[int, str]
+) -> tuple[tuple[str, str], ...]:
     """Say why each column that is not an input is not."""
     unnamed = set(range(len(names))) - set(roles.inputs)
-    fates: dict[int | None, str] = {
+    fates = {
         **dict.fromkeys(unnamed, "left out, as it has no name (--keep uses it)"),
-        **{at: f"left out, as {kind} (--keep uses it)" for at, kind in keys.items()},
+        **left_out,
         **dict.fromkeys(roles.ignored, "left out by --ignore"),
         roles.sensitive: "the sensitive attribute, not an input",
         roles.user: "the user",

@@ -9,12 +9,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fedrobust.data.federation import MISSING_TEXTS
 from fedrobust.data.tables.delimited import Cells
 from fedrobust.errors import InputError
 
 
 def cells_in_memory(raw: Any) -> Cells:
     """Read a data frame, an Arrow table, columns by name, or a list of dicts."""
+    if isinstance(raw, np.ndarray) and raw.dtype.names:
+        raw = {name: raw[name] for name in raw.dtype.names}
+    if isinstance(raw, Mapping) and any(hasattr(it, "iterrows") for it in raw.values()):
+        raise InputError("it is several data frames; join them in one, with a column of users")
     if isinstance(raw, Mapping) and all(np.ndim(value) == 0 for value in raw.values()):
         raw = [raw]
     if isinstance(raw, list | tuple) and all(isinstance(row, Mapping) for row in raw):
@@ -49,15 +54,16 @@ def _column(cells: Any) -> Any:
 
 def as_text(cell: Any) -> str:
     if isinstance(cell, timedelta):
-        minutes, seconds = divmod(cell.total_seconds(), 60)
-        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+        sign = "-" if cell < timedelta(0) else ""
+        minutes, seconds = divmod(abs(cell).total_seconds(), 60)
+        return f"{sign}{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
     if isinstance(cell, str):
         return cell
     text = str(cell)
     if isinstance(cell, float):
         # With a fourth decimal, 1.234 cannot pass for thousands.
         text = f"{text}0" if re.search(r"\.\d{3}$", text) else text.removesuffix(".0")
-    return "" if text in ("None", "nan", "NaT", "<NA>") else text
+    return "" if text in MISSING_TEXTS else text
 
 
 def json_records(text: str) -> list[dict[str, Any]]:

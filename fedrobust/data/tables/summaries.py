@@ -14,6 +14,7 @@ from fedrobust.errors import InputError
 Flags = NDArray[np.bool_]
 MAX_CLOSING_ROWS = 20
 MIN_SUMMED = 10
+MAX_LEVELS = 30
 _SUMMARY = (
     r"(grand |sub[- ]?|overall |weighted )?(totals?|sum|averages?|avg|means?|median)|overall"
     r"|summary|all (sites|users|rows)|(gesamt|zwischen)?summe|(ins)?gesamt(ergebnis)?|mittelwert"
@@ -22,12 +23,13 @@ _SUMMARY = (
 )
 # These are also names and categories, so they count only beside other summary rows.
 _STATISTIC = (
-    r"min(imum)?|max(imum)?|count|n|all|std\.? ?(dev)?|stdev|sd|standard deviation|variance|range"
+    r"min(imum)?|max(imum)?|count|n|std\.? ?(dev)?|stdev|sd|standard deviation|variance|range"
     r"|mode|25%|50%|75%"
 )
 _LABEL = rf"^\W*({_SUMMARY})\W*$"
-_QUALIFIED = rf"^({_SUMMARY})\W+\w|\w\W+({_SUMMARY})\W*$"
-_ANY = rf"{_LABEL}|{_QUALIFIED}|^({_STATISTIC})[.:]?$"
+_QUALIFIED = rf"^all\b|^({_SUMMARY})\W+\w|\w\W+({_SUMMARY})\W*$"
+_STATISTIC_LABEL = rf"^({_STATISTIC})[.:]?$"
+_ANY = rf"{_LABEL}|{_QUALIFIED}|{_STATISTIC_LABEL}"
 
 
 def label_columns(cells: Cells, known: Collection[int] = ()) -> list[Values]:
@@ -40,7 +42,11 @@ def label_columns(cells: Cells, known: Collection[int] = ()) -> list[Values]:
 
 
 def summary_rows(
-    columns: Sequence[Values], users: Values | None, usable: Flags, ends: Indices
+    columns: Sequence[Values],
+    users: Values | None,
+    usable: Flags,
+    ends: Indices,
+    target: Values | None = None,
 ) -> Flags:
     """`ends` has the row after each file's last. Only `usable` rows have a user and a target."""
     worded = [it for it in columns if it is users or not it.decimal_marks]
@@ -49,11 +55,20 @@ def summary_rows(
     found |= _sums([it for it in columns if it.decimal_marks and it is not users], ends)
     skipped = found | ~usable
     for values, marks in labelled:
-        found |= _closing_rows(values, marks, users, skipped, ends)
-        found |= _subtotals(values)
+        odd = ~_have_usual_class(marks[values.codes], target)
+        found |= _closing_rows(values, marks, users, skipped, ends, odd)
+        found |= _subtotals(values, odd | (values is users))
         if values is users:
             found |= _summary_users(values, usable & ~found)
     return found
+
+
+def _have_usual_class(labelled: Flags, target: Values | None) -> Flags:
+    """Find the rows whose class is also that of rows without a label, as a sum's rarely is."""
+    if target is None:
+        return np.zeros(len(labelled), bool)
+    classes = np.unique(target.codes[~labelled])
+    return np.isin(target.codes, classes) & (len(classes) <= MAX_LEVELS)
 
 
 def _footnotes(columns: Sequence[Values], ends: Indices) -> Flags:
@@ -90,11 +105,12 @@ def _ends_in_sum_or_mean(numbers: NDArray[np.float64]) -> bool:
 
 
 def _closing_rows(
-    values: Values, marks: Flags, users: Values | None, skipped: Flags, ends: Indices
+    values: Values, marks: Flags, users: Values | None, skipped: Flags, ends: Indices, odd: Flags
 ) -> Flags:
     """Find labels that stand only below a file's rows, or only below each user's.
 
-    A category such as "Average" is not confined to those places.
+    A category such as "Average" is not confined to those places. A label that may be a name,
+    such as "Mean Street", or a rare category counts only if some row with it is `odd`.
     """
     rows = np.flatnonzero(marks[values.codes] & ~skipped)
     ordinary = np.flatnonzero(~marks[values.codes] & ~skipped)
@@ -113,11 +129,13 @@ def _closing_rows(
     repeated = (np.diff(rows) == 1) & (np.diff(values.codes[rows]) == 0)
     elsewhere = values.codes[np.r_[rows[~closing], rows[1:][repeated]]]
     rows = rows[~np.isin(values.codes[rows], elsewhere)]
-    certain = matching(
-        values.lowered, _LABEL if _is_free_text(values) else f"{_LABEL}|{_QUALIFIED}"
-    )
-    statistics = matching(values.lowered, f"^({_STATISTIC})[.:]?$")[values.codes[rows]]
-    if certain[values.codes[rows]].any() or len(np.unique(values.codes[rows[statistics]])) > 1:
+    codes = values.codes[rows]
+    plain = matching(values.lowered, _LABEL)[codes]
+    qualified = matching(values.lowered, _QUALIFIED)[codes] & (not _is_free_text(values))
+    statistics = np.unique(codes[matching(values.lowered, _STATISTIC_LABEL)[codes]])
+    categories = values is not users and len(values.distinct) <= MAX_LEVELS
+    certain = (plain.any() and not categories) or len(statistics) > 1
+    if certain or (odd[rows] & (plain | qualified)).any():
         found[rows] = True
     return found
 
@@ -126,17 +144,19 @@ def _is_free_text(values: Values) -> bool:
     return bool(matching(values.lowered, r"\s\S+\s").sum() > len(values.codes) // 3)
 
 
-def _subtotals(values: Values) -> Flags:
+def _subtotals(values: Values, odd: Flags) -> Flags:
     """Find labels that are clear wherever they stand, such as "Mean" among numbers.
 
-    "North total" is one if the column also has "North", and has it more often.
+    "North total" is one if the column also has "North", and has it more often. "Total knee"
+    beside "knee" is not, unless some such row is `odd`.
     """
     labels = matching(values.lowered, r"^grand total\W*$")
     if values.is_date or (
         values.mostly(values.is_numeric) and values.is_numeric.sum() > MIN_SUMMED
     ):
         labels |= matching(values.lowered, _LABEL)
-    if (qualified := matching(values.lowered, _QUALIFIED)).any():
+    qualified = matching(values.lowered, _QUALIFIED)
+    if (qualified[values.codes] & odd).any():
         names, counts = values.lowered.to_pylist(), np.bincount(values.codes)
         known = dict(zip(names, counts, strict=True))
         for code in np.flatnonzero(qualified & (counts == 1)):

@@ -47,7 +47,10 @@ class Values:
         self.name, self._kept, self.literal = name, kept, literal
         self._errors = () if literal else SPREADSHEET_ERRORS
         cells = cells if kept is None else cells.filter(kept)
-        cells = cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
+        self.is_typed_code = False
+        if pa.types.is_dictionary(cells.type):
+            cells = cells.cast(cells.type.value_type)
+            self.is_typed_code = pa.types.is_integer(cells.type)
         if pa.types.is_nested(cells.type) or "binary" in str(cells.type):
             raise InputError(f"column {name!r} holds {cells.type}; leave it out with --ignore")
         self._cells = cells
