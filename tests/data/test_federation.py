@@ -7,7 +7,7 @@ from PIL import Image
 from torch.utils.data import Subset, TensorDataset
 
 import fedrobust as fr
-from fedrobust.data.scaling import PIXELS, fit_scaling, take_totals
+from fedrobust.data.scaling import PIXELS, ScalingKind, fit_scaling, take_totals
 from fedrobust.data.split import split_users
 from fedrobust.settings import Settings
 
@@ -57,7 +57,7 @@ def test_scaling_is_the_papers_and_does_not_care_which_way_the_ink_goes():
     def scaled(pixels):
         data = fr.Federation.from_arrays(pixels, np.zeros(40), np.arange(40) // 10)
         parts = [take_totals(data, [data.rows(np.array(part))]) for part in ([0], [1, 2, 3])]
-        return fit_scaling(PIXELS, (3, 3), parts)(pixels)
+        return fit_scaling(ScalingKind(PIXELS), (3, 3), parts)(pixels)
 
     mean = images.mean(axis=0)
     assert scaled(images) == pytest.approx((images - mean) / mean, abs=1e-6)

@@ -145,6 +145,7 @@ def test_parquet_equals_csv(load):
             {},
             "separator not in quotes",
         ),
+        (text([[f"p{n}", *it] for n, it in enumerate(ROWS)]), {}, "is a separator.*row names"),
         (text() + "St M", {}, "cut short"),
         (text()[:-2], {}, "is it .* cut short"),
         (text(delimiter="\t").replace("\till\n", '\t"ill\n', 1), {}, "quote that is not closed"),

@@ -183,9 +183,11 @@ def _read_rows(content: bytes, separator: str, skip: int, names: list[str]) -> A
         if len(ragged) <= MAX_FOOTER_LINES:
             raise
     if len(ragged) > MAX_FOOTER_LINES or (ragged and not _is_footer(ragged, content)):
+        count, cause = ragged[0].actual_columns, "the file cut short"
+        if count > len(names):
+            cause = "a separator not in quotes, or a name missing from the header, as for row names"
         raise InputError(
-            f"a row has {ragged[0].actual_columns} cells, not {len(names)}; is the file cut "
-            "short, a separator not in quotes, or a name missing from the header? "
+            f"a row has {count} cells, not {len(names)}; is {cause}? "
             f"The row is: {ragged[0].text[:80]!r}"
         )
     return table

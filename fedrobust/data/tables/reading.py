@@ -224,14 +224,13 @@ def _others(
 ) -> tuple[tuple[str, str], ...]:
     """Say why each column that is not an input is not."""
     unnamed = set(range(len(names))) - set(roles.inputs)
-    fates = {
-        **dict.fromkeys(unnamed, "left out, as it has no name (--keep uses it)"),
-        **left_out,
-        **dict.fromkeys(roles.ignored, "left out by --ignore"),
-        roles.sensitive: "the sensitive attribute, not an input",
-        roles.user: "the user",
-        roles.target: "the target",
-    }
+    fates = dict.fromkeys(unnamed, "left out, as it has no name (--keep uses it)") | left_out
+    fates |= dict.fromkeys(roles.ignored, "left out by --ignore")
+    if roles.sensitive is not None:
+        fates[roles.sensitive] = "the sensitive attribute, not an input"
+    if roles.user is not None:
+        fates[roles.user] = "the user"
+    fates[roles.target] = "the target"
     return tuple(
         (name or f"column {at + 1}", fates[at]) for at, name in enumerate(names) if at in fates
     )
