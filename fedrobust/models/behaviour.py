@@ -23,7 +23,8 @@ from fedrobust.objectives.loss import Loss
 from fedrobust.seeding import seeded_globals
 
 PASSES = 3
-_PYTORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+# With torch.fx's graph, which only mirrors its module.
+_PYTORCH_ATTRIBUTES = frozenset([*vars(nn.Module()), "_graph"])
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -70,7 +71,7 @@ def attributes(module: nn.Module) -> dict[str, object]:
         f"{prefix}.{name}".removeprefix("."): _comparable(value)
         for prefix, part in module.named_modules()
         for name, value in vars(part).items()
-        if name not in _PYTORCH_ATTRIBUTES
+        if name not in _PYTORCH_ATTRIBUTES and not isinstance(value, torch.ScriptMethod)
     }
 
 
@@ -212,12 +213,14 @@ class _Trial:
                 f"the model {cause} in evaluation mode, so its scores could not be reproduced; "
                 "do that only if self.training, as in F.dropout(x, p, self.training)"
             )
-        others = torch.arange(len(inputs) // 2, len(inputs)).flip(0)
-        if len(others) > 1 and not same(outputs[0][others], _outputs(module, inputs[others]), 2e-3):
+        # Each example beside itself, since `squeeze()` would spoil a batch of one.
+        apart = [_outputs(module, inputs[[row, row]])[1] for row in range(len(inputs))]
+        if not same(outputs[0], torch.stack(apart), 2e-3):
             raise InputError(
                 "in evaluation mode, the model's output for an example depends on the rest of its "
                 "batch, so its scores could not be reproduced. Look for BatchNorm without running "
-                "statistics (use GroupNorm), a missing batch_first=True, or an operation on dim 0"
+                "statistics (use GroupNorm), a missing batch_first=True, an operation on dim 0, or "
+                "padding that is trimmed to the longest example but not masked"
             )
         return evaluated
 

@@ -18,6 +18,7 @@ from fedrobust.models.networks import SMALLEST_IMAGE, convnet, linear, mlp
 from fedrobust.models.state import buffers, read_state, write_state
 from fedrobust.objectives.loss import LossFunction
 from fedrobust.randomness import Purpose, generator
+from fedrobust.seeding import seeded_globals
 from fedrobust.settings import MODELS
 from fedrobust.user_code import load_definition
 
@@ -27,7 +28,7 @@ MAX_CHANNELS_LAST = 4
 
 
 def build_model(model: Model, shape: tuple[int, ...], outputs: int, seed: int) -> nn.Module:
-    """Return a module of our own on the CPU, leaving PyTorch's global generator as it was."""
+    """Return a module of our own on the CPU, leaving the global generators as they were."""
     return build_with_loss(model, None, shape, outputs, seed)[0]
 
 
@@ -86,7 +87,7 @@ def is_built_in(model: Model) -> bool:
 
 def materialized(module: nn.Module, data: Federation, seed: int) -> nn.Module:
     """Let layers such as `nn.LazyLinear` find their shapes."""
-    if any(map(nn.parameter.is_lazy, module.parameters())):
+    if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
         inputs = probe_inputs(module, data)
         module.eval()
         # If the model does not fit, the check that follows says why.
@@ -98,8 +99,9 @@ def materialized(module: nn.Module, data: Federation, seed: int) -> nn.Module:
 
 @contextmanager
 def seeded_initialization(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(generator(seed, Purpose.MODEL).integers(2**63)))
+    number = int(generator(seed, Purpose.MODEL).integers(2**63))
+    with seeded_globals(number):  # a factory may draw from NumPy too
+        torch.default_generator.manual_seed(number)
         yield
 
 

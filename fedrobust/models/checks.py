@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -18,14 +19,15 @@ LARGEST_EXACT_INTEGER = 2**53
 def probe_inputs(module: nn.Module, data: Federation) -> torch.Tensor:
     """Return a batch as the model takes it: floats, or for integer data perhaps tokens."""
     floats = torch.zeros(PROBE_EXAMPLES, *data.example_shape)
-    if data.features.dtype.kind == "f":
-        return floats
-    tokens = floats.long()
     embeds = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules())
-    if not _fits(module, tokens) or (not embeds and _fits(module, floats)):
+    if data.features.dtype.kind == "f" or (not embeds and _fits(module, floats)):
         return floats
-    tokens[0], tokens[1] = int(data.features.min()), int(data.features.max())
-    return tokens
+    # Real rows, with the extreme tokens: a model need not take a row of nothing but padding.
+    rows = data.features.reshape(len(data.features), -1)
+    chosen = [0, rows.min(axis=1).argmin(), rows.max(axis=1).argmax()]
+    tokens = torch.from_numpy(data.features[chosen].astype(np.int64))
+    # Ones tell a model that takes no tokens from one whose vocabulary is too small.
+    return tokens if _fits(module, tokens) or _fits(module, torch.ones_like(tokens)) else floats
 
 
 def check_model(module: nn.Module, inputs: torch.Tensor) -> torch.Tensor:

@@ -5,8 +5,11 @@ original. A copy would then train otherwise than the module that the user wrote.
 """
 
 import copy
+import copyreg
 import inspect
+import io
 import logging
+import site
 import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -22,7 +25,7 @@ from torch import nn
 from fedrobust.errors import InputError, first_line
 
 _Companion = TypeVar("_Companion")
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 # Where PyTorch keeps a tensor's hooks, and the method that adds one.
 _HOOKS = {
     "_backward_hooks": "register_hook",
@@ -61,6 +64,18 @@ def add_hooks(tensor: torch.Tensor, hooks: Hooks) -> None:
         getattr(tensor, method)(hook)
 
 
+def _saved_script(module: torch.jit.ScriptModule) -> tuple[Any, ...]:
+    saved = io.BytesIO()
+    torch.jit.save(module, saved)
+    saved.seek(0)
+    return torch.jit.load, (saved,)
+
+
+# Ray copies a model to its workers by pickling, which TorchScript does not support by itself.
+copyreg.pickle(torch.jit._script.RecursiveScriptModule, _saved_script)
+copyreg.pickle(torch.jit._trace.TopLevelTracedModule, _saved_script)
+
+
 class _Copier:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -83,7 +98,13 @@ class _Copier:
         for tensor in tensors:
             if not tensor.is_leaf:  # such as the weight that pruning computes for each pass
                 self._memo[id(tensor)] = tensor.detach().clone()
+            elif isinstance(tensor, nn.UninitializedBuffer):  # a lazy layer's, not yet copyable
+                self._memo[id(tensor)] = nn.UninitializedBuffer()
         module = copy.deepcopy(self._module, self._memo)
+        # TorchScript clones parameters, so that gradients would reach the original or nothing.
+        for ours, theirs in zip(module.parameters(), self._module.parameters(), strict=True):
+            if not isinstance(ours, nn.Parameter):
+                ours.detach_().requires_grad_(theirs.requires_grad)
         for function in functions:
             self._fill_twin(function)
         for tensor in tensors:
@@ -129,7 +150,7 @@ def _reachable(root: object, children: Callable[[Any], list[Any]]) -> Iterator[A
 def _contents(value: Any) -> list[Any]:
     """What `deepcopy` would copy with the value."""
     if isinstance(value, dict):
-        return list(value.values())
+        return list(dict.values(value))  # a lazy registry's own `values` would import it all
     if isinstance(value, list | tuple | set):
         return list(value)
     if isinstance(value, partial):
@@ -152,9 +173,11 @@ def _references(value: Any) -> list[Any]:
 
 
 def _is_mutable(value: object) -> bool:
+    if isinstance(value, dict | list | set | np.ndarray | torch.Tensor):
+        return True
     if isinstance(value, type | ModuleType | Enum | logging.Logger) or inspect.isroutine(value):
         return False
-    return isinstance(value, dict | list | set | np.ndarray) or hasattr(value, "__dict__")
+    return hasattr(value, "__dict__")
 
 
 def _globals_of(function: FunctionType) -> dict[str, Any]:

@@ -14,9 +14,10 @@ from fedrobust.models.copying import copied
 from fedrobust.seeding import seeded_globals
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = "logits", "probabilities", "log-probabilities"
+AMOUNTS = "scores that are never negative"
 UNBOUNDED = 1000
-# Small enough at first that a deep network does not overflow, and then enough to saturate any head.
-NOISE_SCALES = tuple(scale * (1 + draw / 8) for scale in (0.3, 3, 100, 1e4) for draw in range(6))
+# From small enough that a deep network does not overflow, to enough to saturate any head.
+NOISE_SCALES = tuple(scale * (1 + draw / 8) for draw in range(6) for scale in (0.3, 3, 100, 1e4))
 TINY = 1e-30
 
 
@@ -52,6 +53,10 @@ def class_head(module: nn.Module, inputs: Tensor, training: bool) -> str | None:
     is_single = outputs.numel() == len(inputs)
     if not is_single and outputs.max() <= 0 and outputs.logsumexp(1).abs().max() < 1e-3:
         return LOG_PROBABILITIES
+    if not is_single and outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-5:
+        moved = _outputs(module, inputs, training, NOISE_SCALES[0])  # or it merely starts so
+        if moved is not None and (moved.sum(1) - 1).abs().max() < 1e-5:
+            return PROBABILITIES
     low, high = output_reach(module, inputs, training, enough=1 if is_single else 0)
     if low >= 0 and high <= 1:
         return PROBABILITIES
@@ -60,7 +65,7 @@ def class_head(module: nn.Module, inputs: Tensor, training: bool) -> str | None:
             f"the model's one output stays between {low:g} and {high:g}, so it is neither a logit "
             "nor a probability; remove its last activation, or make that a sigmoid"
         )
-    return LOGITS
+    return AMOUNTS if low >= 0 else LOGITS
 
 
 def output_reach(
@@ -83,6 +88,12 @@ def output_reach(
     return Reach(low if low > -UNBOUNDED else -math.inf, high if high < UNBOUNDED else math.inf)
 
 
+def reach_in_both_modes(module: nn.Module, inputs: Tensor) -> Reach:
+    """A model may clamp its predictions only in evaluation."""
+    trained, scored = (output_reach(module, inputs, training) for training in (True, False))
+    return Reach(max(trained.low, scored.low), min(trained.high, scored.high))
+
+
 def target_scaling(reach: Reach, lowest: float, highest: float, wanted: str) -> str:
     """Scale a regression's target as far towards `wanted` as leaves it within the model's reach."""
     if reach == Reach():
@@ -101,11 +112,14 @@ def target_scaling(reach: Reach, lowest: float, highest: float, wanted: str) -> 
 @torch.no_grad()
 def _outputs(module: nn.Module, inputs: Tensor, training: bool, noise: float = 0) -> Tensor | None:
     module = copied(module)
-    perturb(module, noise)
+    if noise:
+        perturb(module, noise)
     module.train(training)
     for part in module.modules():
         if isinstance(part, nn.modules.dropout._DropoutNd):
             part.eval()
+        elif noise and isinstance(part, nn.modules.batchnorm._BatchNorm):
+            part.train()  # its running statistics do not fit these weights, and would overflow
     with seeded_globals(0), suppress(Exception):  # a model need not take any weights
         outputs = module(inputs.clone())
         return outputs.float() if torch.is_tensor(outputs) else None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedrobust.errors import InputError, first_line
-from fedrobust.models.heads import LOGITS, PROBABILITIES
+from fedrobust.models.heads import AMOUNTS, LOGITS, PROBABILITIES
 from fedrobust.objectives.loss import Loss
 
 MAX_CLASSES_PROBED = 256
@@ -59,22 +59,30 @@ def require_class_loss_fits(loss: Loss, head: str, shape: torch.Size, label: int
         return _value(loss, outputs, torch.tensor(label))
 
     if head == PROBABILITIES:
-        nearly_sure = 0.01 + 0.98 * right
+        sure = 0.01 + 0.98 * right
         is_likelihood = (
             isinstance(loss.function, nn.NLLLoss) or loss.function is functional.nll_loss
         )
         if is_likelihood:
             raise InputError("NLLLoss takes log-probabilities: end the model with log_softmax")
-        if _is_close(at(nearly_sure + 3), at(nearly_sure)) and at(5 * right) < at(nearly_sure):
+        if _is_close(at(sure + 3), at(sure)) and at(5 * right) < at(sure):
             raise _mismatch(PROBABILITIES, LOGITS)
-    elif head == LOGITS:
-        logits = 4 * right - 3
-        if not (math.isfinite(at(logits)) and math.isfinite(at(logits - 2))):
-            raise _mismatch(LOGITS, PROBABILITIES)
-        if at(logits + 1000) < min(at(logits), 0) - 1:
-            raise _mismatch(LOGITS, "log-probabilities")
-    elif not math.isfinite(at((4 * right).log_softmax(0))):
-        raise _mismatch(head, PROBABILITIES)
+    elif head in (LOGITS, AMOUNTS):
+        sure = 4 * right + (2.5 if head == AMOUNTS else -3)
+        if not (math.isfinite(at(sure)) and math.isfinite(at(sure - 2))):
+            raise _mismatch(head, PROBABILITIES)
+        if at(sure + 1000) < min(at(sure), 0) - 1:
+            raise _mismatch(head, "log-probabilities")
+    else:
+        sure = (4 * right).log_softmax(0)
+        if not math.isfinite(at(sure)):
+            raise _mismatch(head, PROBABILITIES)
+    if at(sure) >= at(sure.roll(-1)):
+        raise InputError(
+            "the class with the highest output is the prediction, but the loss does not favour a "
+            f"high output for the right class ({label}); have the model return a score for each "
+            "class, such as a negative distance, rather than distances or ordinal thresholds"
+        )
 
 
 def _require_binary_loss_fits(loss: Loss, head: str, shape: torch.Size) -> None:
@@ -83,7 +91,8 @@ def _require_binary_loss_fits(loss: Loss, head: str, shape: torch.Size) -> None:
 
     if head == LOGITS and not (math.isfinite(at(-2.0, 1)) and math.isfinite(at(2.0, 0))):
         raise _mismatch(LOGITS, PROBABILITIES)
-    if not (at(0.2, 0) < at(0.8, 0) and at(0.8, 1) < at(0.2, 1)):
+    low, high = loss.threshold - 0.3, loss.threshold + 0.3
+    if not (at(low, 0) < at(high, 0) and at(high, 1) < at(low, 1)):
         raise InputError(
             "the loss does not tell class 0 from class 1 by the model's one output; "
             "use BCEWithLogitsLoss, or give the model an output for each class"

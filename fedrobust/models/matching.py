@@ -86,7 +86,7 @@ def _as_classifier(given: Match, sample: Sample, outputs: Tensor, built_in: bool
     if not loss.is_default:
         valid = outputs.detach() if scored == trained else torch.full_like(outputs, 0.5)
         require_loss_runs(trial, valid, torch.full((len(outputs),), counted[0]))
-        require_class_loss_fits(trial, trained, outputs.shape[1:], counted[0])
+        require_class_loss_fits(trial, trained, outputs.shape[1:], counted[-1])
         if trained == heads.PROBABILITIES != scored:
             raise InputError(
                 f"the model gives probabilities in training mode and {scored} in evaluation mode, "
@@ -103,9 +103,7 @@ def _as_classifier(given: Match, sample: Sample, outputs: Tensor, built_in: bool
 
 def _as_regression(given: Match, sample: Sample, outputs: Tensor, built_in: bool) -> Match:
     labels, shape, target = sample.labels, outputs.shape[1:], given.scaling.target
-    reach = heads.Reach()
-    if not built_in:
-        reach = heads.output_reach(given.module, sample.inputs, training=True)
+    reach = heads.Reach() if built_in else heads.reach_in_both_modes(given.module, sample.inputs)
     target = heads.target_scaling(reach, float(labels.min()), float(labels.max()), target)
     if not given.loss.is_default:
         trial = _after_a_pass(given, sample)

@@ -89,9 +89,14 @@ class Loss:
         """Where a single output tips to class 1: at 0 for a logit, and at 0.5 for a probability."""
         if self.function is None:
             return 0.0
+
+        def at(output: float, label: int) -> Tensor:
+            return self.of_batch(torch.full((2, 1), output), torch.full((2,), label))
+
         with suppress(Exception):  # nn.BCELoss refuses what is not a probability
-            zero = torch.zeros(2, dtype=torch.int64)
-            if self.of_batch(zero[:, None] - 1.0, zero) < self.of_batch(zero[:, None] + 0.0, zero):
+            # A hinge without a margin is flat on the right side, and a clamped probability on both.
+            is_hinge = at(-1.0, 0) == at(0.0, 0) and at(-1.0, 1) > at(0.0, 1)
+            if at(-1.0, 0) < at(0.0, 0) or is_hinge:
                 return 0.0
         return 0.5
 

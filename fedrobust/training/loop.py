@@ -126,8 +126,9 @@ class LoopPath(TrainingPath):
 
     def _require_frozen_parameters(self) -> None:
         travelling = trainable(self.module) | buffers(self.module)
+        parameters = dict(self.module.named_parameters())
         for name, original in self._workload.module.named_parameters():
-            if name not in travelling and not same(self.module.get_parameter(name).cpu(), original):
+            if name not in travelling and not same(parameters[name].cpu(), original):
                 raise InputError(
                     f"the model has begun to change its frozen parameter {name}; make it a buffer"
                 )

@@ -133,6 +133,12 @@ def test_a_target_is_scaled_only_so_far_as_the_head_and_the_loss_allow(target, e
     assert result.users["error"] == pytest.approx(errors, rel=1e-3)
 
 
+def test_a_clamp_for_evaluation_alone_applies_in_the_targets_own_units():
+    data = amounts(lambda x: 3 + 2 * np.tanh(x))
+    result = quietly(data, Head(1, None, lambda x: x.clamp(1, 5)), scaling="standard", rounds=30)
+    assert result.summary["mean_error"] < result.summary["constant"]["mean_error"] / 3
+
+
 @pytest.mark.parametrize(
     ("target", "end", "loss", "message"),
     [
