@@ -32,7 +32,7 @@ def convnet(shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 def linear(shape: tuple[int, ...], outputs: int) -> nn.Module:
     """Softmax or linear regression, starting from zero. On images it is the same paper's."""
-    # The paper's has no bias. On a few centred features, only a bias can learn that a class is rare.
+    # The paper's has no bias. On a few centred features, only a bias learns that a class is rare.
     layer = nn.Linear(math.prod(shape), outputs, bias=len(shape) == 1)
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
