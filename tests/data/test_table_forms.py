@@ -272,3 +272,10 @@ def test_validation_files_stand_in_for_a_missing_test_side(tmp_path):
     save(FRAME[FRAME["y"] > 0], tmp_path / "val.csv")
     data = fr.load(tmp_path, **COLUMNS)
     assert np.array_equal(data.splits, np.where(data.labels, SPLITS.index("test"), 0))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("site", ["£3", "€5", "ÅÄÖ", "é", "5 °C", "µg"])
+def test_a_few_signs_or_letters_are_read_as_written(tmp_path, encoding, site):
+    FRAME[["dose", "y"]].assign(site=site).to_csv(tmp_path / "t.csv", encoding=encoding)
+    assert fr.load(tmp_path / "t.csv", **COLUMNS).users.tolist() == [site]

@@ -133,7 +133,7 @@ def test_parquet_equals_csv(load):
         ("", {}, "it is empty"),
         (text([]), {}, "no rows"),
         (text()[:-20], {}, "cut short"),
-        (text().encode("cp1252"), {"encoding": "utf-8"}, "--encoding utf-8 does not fit"),
+        (text().encode("cp1252"), {"encoding": "utf-8"}, "not utf-8 text; name its --encoding"),
         (text(), {"encoding": "klingon"}, "unknown encoding"),
         (text(), {"sheet": "one"}, "not a workbook"),
         (text().replace("\nb,", "\nstray\nb,", 1), {}, "a row has 1 cells.*stray"),

@@ -9,7 +9,7 @@ from fedrobust.data.federation import require_size
 from fedrobust.data.tables.delimited import Cells, read_delimited
 from fedrobust.data.tables.folders import RECORDS, WORKBOOKS, suffix_of
 from fedrobust.data.tables.records import cells_in_memory, json_records
-from fedrobust.data.tables.text import ENCODINGS, read_text
+from fedrobust.data.tables.text import WESTERN, read_text
 from fedrobust.data.tables.workbooks import sheet_as_csv
 from fedrobust.errors import InputError
 
@@ -20,12 +20,9 @@ def read_cells(
     header: Sequence[str] = (),
     encoding: str | None = None,
     sheet: str | int | None = None,
-    candidates: Sequence[str] = ENCODINGS,
+    code_page: str = WESTERN,
 ) -> Cells:
-    """Read a file whose header has the `wanted` names. `header` stands in where it has none.
-
-    Without an `encoding`, text is in one of the `candidates`.
-    """
+    """Read a file whose header has the `wanted` names. `header` stands in where it has none."""
     suffix = suffix_of(path)
     if suffix in WORKBOOKS:
         return read_delimited(sheet_as_csv(path, wanted, sheet), wanted, header, ",")
@@ -36,6 +33,7 @@ def read_cells(
             rows = file.metadata.num_rows
             require_size(rows, 4 * rows * file.metadata.num_columns)
             return cells_in_memory(file.read())
+    text = read_text(path, encoding, code_page)
     if suffix in RECORDS:
-        return cells_in_memory(json_records(read_text(path, encoding, candidates)))
-    return read_delimited(read_text(path, encoding, candidates).encode(), wanted, header)
+        return cells_in_memory(json_records(text))
+    return read_delimited(text.encode(), wanted, header)

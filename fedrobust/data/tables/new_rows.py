@@ -15,7 +15,7 @@ from fedrobust.data.tables.forms import read_cells
 from fedrobust.data.tables.names import position_of
 from fedrobust.data.tables.records import cells_in_memory
 from fedrobust.data.tables.summaries import label_columns, summary_rows
-from fedrobust.data.tables.text import ENCODINGS
+from fedrobust.data.tables.text import WESTERN
 from fedrobust.data.tables.values import Values, decimal_mark
 from fedrobust.errors import InputError, reading
 
@@ -30,11 +30,10 @@ def new_rows(raw: Any, schema: Schema) -> NDArray[np.float32]:
     if not paths:
         raise InputError(f"{source} holds no tables")
     names = [column.name for column in schema.columns]
-    candidates = ["utf_8", "utf_16", schema.encoding] if schema.encoding else ENCODINGS
     features = []
     for path in paths:
         with reading(path):
-            cells = read_cells(path, names, schema.header, candidates=candidates)
+            cells = read_cells(path, names, schema.header, code_page=schema.encoding or WESTERN)
             _require_no_total(cells)
             features.append(_encoded(cells, schema))
     return np.concatenate(features)

@@ -1,22 +1,17 @@
 """Turns a file's bytes into text, if there is room for it."""
 
 import gzip
-import math
-from collections.abc import Sequence
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 
 from fedrobust.errors import InputError
 from fedrobust.memory import usable_memory
 from fedrobust.terminal import notices
 
 MEMORY_PER_BYTE_OF_TEXT = 8
-# What Excel writes: Unicode, or the code page of the system that it runs on. The likelier first.
-ENCODINGS = [
-    "utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "cp1250", "cp1251", "cp932", "gb18030",
-    "cp949", "cp950",
-]  # fmt: skip
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
+WESTERN = "cp1252"
 
 
 def require_room(size: int) -> None:
@@ -31,7 +26,8 @@ def _max_text_bytes() -> int:
     return usable_memory() // MEMORY_PER_BYTE_OF_TEXT
 
 
-def read_text(path: Path, encoding: str | None, candidates: Sequence[str]) -> str:
+def read_text(path: Path, encoding: str | None, code_page: str) -> str:
+    """Without an `encoding`, the file is in Unicode or in this Windows code page."""
     require_room(path.stat().st_size)
     if path.suffix.lower() == ".gz":
         with gzip.open(path) as file:
@@ -39,26 +35,21 @@ def read_text(path: Path, encoding: str | None, candidates: Sequence[str]) -> st
         require_room(len(content))
     else:
         content = path.read_bytes()
-    if encoding:
-        try:
-            return content.decode(encoding).removeprefix("\ufeff")
-        except (LookupError, UnicodeDecodeError) as error:
-            raise InputError(f"--encoding {encoding} does not fit: {error}") from None
-    matches = charset_normalizer.from_bytes(
-        content, cp_isolation=list(candidates), preemptive_behaviour=False, threshold=math.inf
+    name = encoding or _detected(content, code_page)
+    try:
+        text = content.decode(name)
+    except (LookupError, UnicodeDecodeError) as error:
+        raise InputError(f"it is not {name} text; name its --encoding ({error})") from None
+    if not encoding and name.lower() not in UNICODE:
+        notices.print(f"Read {path.name} as {name}; --encoding names another")
+    return text.removeprefix("\ufeff")
+
+
+def _detected(content: bytes, code_page: str) -> str:
+    found = chardet.detect(
+        content,
+        max_bytes=len(content) + 1,
+        include_encodings=[*UNICODE, code_page],
+        no_match_encoding=code_page,
     )
-    match = min(matches, key=_implausibility, default=None)
-    if match is None:
-        raise InputError("it is not text in a usual encoding; name its encoding with --encoding")
-    if not match.encoding.startswith("utf"):
-        notices.print(f"Read {path.name} as {match.encoding}; --encoding names another")
-    return str(match).removeprefix("\ufeff")
-
-
-def _implausibility(match: charset_normalizer.CharsetMatch) -> tuple[bool, float, int]:
-    """The library's own order is for prose: it takes a UTF-8 table with °C in it for Korean."""
-    start = match.raw[:1000]
-    is_utf8 = match.encoding == "utf_8" and 10 * start.count(0) <= len(start)  # UTF-16 has zeros
-    names = match.could_be_from_charset
-    rank = min((ENCODINGS.index(name) for name in names if name in ENCODINGS), default=0)
-    return not is_utf8, round(match.chaos, 1), rank
+    return found["encoding"] or "utf-8"  # it names none for text with control characters
