@@ -1,5 +1,7 @@
 """A trained model together with all that it needs to answer for raw rows or images."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -17,11 +19,13 @@ from fedrobust.data.schema import Schema
 from fedrobust.errors import InputError, first_line
 from fedrobust.files import read_json
 from fedrobust.models.building import Model, as_in_format_1, build_model
+from fedrobust.models.copying import copied
 from fedrobust.objectives.loss import predictions, with_batch_axis
 from fedrobust.results.checkpoint import require_format
 from fedrobust.settings import MODELS
 
 EXAMPLES_PER_PASS = 1024
+MAX_SAMPLE_OUTPUTS = 16
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,16 @@ class Predictor:
         batches = torch.from_numpy(inputs).split(EXAMPLES_PER_PASS)
         return torch.cat([with_batch_axis(self.model(batch), len(batch)) for batch in batches])
 
+    def sample_outputs(self) -> list[float] | None:
+        """Return the outputs for a fixed, made-up batch, by which to know this model again."""
+        shape = (2, *self.interface.shape)
+        wave = torch.arange(math.prod(shape)).sin().view(shape)
+        # It may change itself as it runs, or take only inputs of a certain kind.
+        with suppress(Exception), torch.no_grad():
+            outputs = copied(self.model)((wave > 0).long() if self.interface.tokens else wave)
+            return outputs.flatten()[:MAX_SAMPLE_OUTPUTS].nan_to_num(0, 0, 0).tolist()
+        return None
+
     def _features(self, raw: Any) -> NDArray[Any]:
         if self.interface.schema:
             from fedrobust.data.tables.new_rows import new_rows
@@ -123,7 +137,8 @@ def load_model(
     if model is None and summary["model"] not in MODELS:
         raise InputError(f"this run used your own model, {summary['model']}; pass it as model=")
     files = root / runs[0]["folder"]
-    facts = read_json(files / "interface.json")["interface"]
+    saved = read_json(files / "interface.json")
+    facts = saved["interface"]
     schema = facts["schema"] and Schema.from_json(facts["schema"])
     interface = Interface(**facts | {"shape": tuple(facts["shape"]), "schema": schema})
     given = summary["model"] if model is None else model
@@ -138,4 +153,12 @@ def load_model(
         detail = first_line(error) if isinstance(error, OSError) else " ".join(str(error).split())
         raise InputError(f"cannot load the model in {files}: {detail}") from error
     module.eval()
-    return Predictor(module, scaling, interface)
+    predictor = Predictor(module, scaling, interface)
+    if wanted := saved.get("sample_outputs"):
+        found, margin = predictor.sample_outputs() or [], 1e-2 * max(map(abs, wanted)) + 1e-4
+        if len(found) != len(wanted) or not np.allclose(found, wanted, rtol=0, atol=margin):
+            raise InputError(
+                f"with the weights in {files}, this model gives other outputs than the run's did: "
+                "its code differs, or something that its state_dict lacks, such as a random tensor"
+            )
+    return predictor

@@ -12,12 +12,14 @@ from fedrobust.errors import InputError, first_line
 from fedrobust.models.building import has_channels_last
 from fedrobust.models.copying import copied
 from fedrobust.objectives import FiniteMax, Renyi, Trades, Wasserstein
+from fedrobust.objectives.base import probing, slope
 from fedrobust.objectives.catalog import parse_attack, parse_objective
 from fedrobust.objectives.loss import Loss
 from fedrobust.planning import Run
 from fedrobust.prediction import Interface
 from fedrobust.preparation import Prepared
 from fedrobust.randomness import user_keys
+from fedrobust.seeding import seeded_globals
 from fedrobust.settings import Settings
 from fedrobust.training.examples import MOST_CLASSES_PROBED
 
@@ -61,7 +63,10 @@ def _check_objectives(prepared: Prepared, runs: list[Run], attacks: Sequence[str
                 )
         elif interface.tokens:
             raise InputError(f"{text} perturbs the inputs, which cannot be done to tokens")
-        elif not loss.is_default:
+        else:
+            _require_input_gradients(text, module, interface)
+            if loss.is_default:
+                continue
             try:
                 is_a_mean = _is_a_mean(module, loss.to(torch.device("cpu")), interface)
             except Exception as error:
@@ -70,6 +75,17 @@ def _check_objectives(prepared: Prepared, runs: list[Run], attacks: Sequence[str
                 ) from error
             if isinstance(part, Wasserstein) and not is_a_mean:
                 raise InputError(f"{text} needs a loss that is a plain mean, without class weights")
+
+
+def _require_input_gradients(text: str, module: nn.Module, interface: Interface) -> None:
+    module, inputs = copied(module), torch.zeros(2, *interface.shape)
+    try:
+        with seeded_globals(0), probing(module):
+            slope(module, inputs)
+    except Exception as error:
+        raise InputError(
+            f"{text} needs the gradient of the model's outputs by its inputs: {first_line(error)}"
+        ) from error
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from tests.helpers import handwriting, read_csv
 
 SCRIPT = Path(__file__).parents[1] / "simulations/emnist.py"
 SMALL = ["--model", "linear", "--rounds", "3", "--users-per-round", "4", "--workers", "0"]
+SMALL += ["--split", "users"]
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def test_the_run_folder_agrees_with_itself_and_the_table(archive, capsys):
     assert main(["run", "--data", archive, *SMALL, *flags]) == 0
     table = capsys.readouterr().out
     summary, rows = json.loads(Path("out/summary.json").read_text()), read_csv("out/users.csv")
-    assert (summary["format"], summary["dataset"], len(summary["runs"])) == (1, "hand", 8)
+    assert (summary["format"], summary["dataset"], len(summary["runs"])) == (2, "hand", 8)
     assert ",".join(rows[0]) == "strategy,seed,user,split,examples,loss,error"
     assert Image.open("out/histogram.png").width > 500
 
@@ -55,11 +56,12 @@ def test_the_run_folder_agrees_with_itself_and_the_table(archive, capsys):
             model(x), torch.from_numpy(arrays["labels"][first])
         )
         assert loss.item() == pytest.approx(float(own[0]["loss"]), abs=1e-5)
-    for strategy in ("fedavg", "fedavg:weighting=equal", "superquantile:theta=0.5", "minmax"):
+    strategies = ["fedavg", "fedavg:weighting=equal", "superquantile:theta=0.5", "minmax"]
+    lines = {words[0]: words[1:] for words in map(str.split, table.splitlines()[::-1]) if words}
+    assert lines["site"][:4] == strategies
+    for strategy, cell in zip(strategies, lines["mean"], strict=False):
         means = [100 * run["mean_error"] for run in summary["runs"] if run["strategy"] == strategy]
-        assert [strategy, f"{np.mean(means):.2f}±{np.std(means, ddof=1):.2f}"] in [
-            line.split()[:2] for line in table.splitlines()
-        ]
+        assert cell == f"{np.mean(means):.2f}±{np.std(means, ddof=1):.2f}"
 
 
 def test_without_a_data_host_the_stand_in_is_named_everywhere(offline, tmp_path, capsys):

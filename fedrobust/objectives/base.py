@@ -48,8 +48,9 @@ def probing(model: nn.Module, batch_norm: bool = False) -> Iterator[None]:
                 else {"training": False}
             )
             if not (batch_norm and isinstance(part, nn.modules.batchnorm._BatchNorm)):
-                stack.callback(vars(part).update, {name: vars(part)[name] for name in changes})
-                vars(part).update(changes)
+                for name, value in changes.items():
+                    stack.callback(setattr, part, name, getattr(part, name))
+                    setattr(part, name, value)
         yield
 
 

@@ -66,6 +66,7 @@ class RunFiles:
             with replacing(self.path / f"{name}.safetensors") as scratch:
                 scratch.write_bytes(save(tensors, {"dataset": dataset}))
         interface = {"dataset": dataset, "interface": asdict(result.interface)}
+        interface["sample_outputs"] = result.sample_outputs()
         write_json(self.path / "interface.json", interface)
         write_csv(self.path / HISTORY, [result.history])
         if result.weights:

@@ -40,7 +40,7 @@ def test_the_model_reaches_a_solvers_min_max_solution():
     model = nn.Linear(2, 2, bias=False)
     nn.init.zeros_(model.weight)
     options = {"rounds": 500, "users_per_round": 4, "batch_size": 50, "lr": 0.1, "progress": False}
-    options["precision"] = "float32"
+    options |= {"precision": "float32", "split": "users"}
     result = fr.simulate(data, model, fr.MinMax(regularization=0.1), **options)
 
     # The inner maximum's dual: min over eta of eta + sum((loss - eta)+ ^ 2) / (2 lambda).

@@ -181,6 +181,28 @@ def test_the_saved_model_is_the_returned_one(name, rule, tmp_path, no_report):
     assert torch.equal(loaded.outputs(DATA.features), result.outputs(DATA.features))
 
 
+def test_a_model_that_differs_outside_its_state_dict_is_not_loaded(tmp_path, no_report):
+    def projecting(seed):
+        net = seeded(lambda: Net(lambda self, hidden: hidden @ self.projection), seed)
+        net.projection = torch.randn(5, 5)
+        return net
+
+    simulated(projecting(0), DATA, out=tmp_path)
+    fr.load_model(tmp_path, model=projecting(0))
+    with pytest.raises(fr.InputError, match="other outputs than the run's"):
+        fr.load_model(tmp_path, model=projecting(1))
+
+
+def test_an_attack_takes_a_scripted_model_and_refuses_one_without_input_gradients():
+    plain, scripted = (
+        simulated(wrap(seeded(lambda: nn.Linear(6, 3))), DATA, attacks=["fgsm"]).summary["attacks"]
+        for wrap in (nn.Sequential, torch.jit.script)
+    )
+    assert plain == scripted
+    with pytest.raises(fr.InputError, match="fgsm needs the gradient"):
+        simulated(WORKING["padded embedding"](), DATA, attacks=["fgsm"])
+
+
 def test_a_factorys_mask_matches_its_weights_in_every_seed():
     weights = simulated(WORKING["gradient mask"], DATA, seed=3).model.first.weight
     assert (

@@ -190,11 +190,10 @@ def test_regression_reaches_least_squares_and_reports_absolute_errors():
     data = fr.Federation.from_arrays(x, y := x @ [1, -2, 0.5] + random.normal(size=240), users)
     result = quietly(data, "linear", rounds=60, batch_size=30, lr=0.2)
     rows = data.rows(result.weights["user"])
-    best = np.linalg.lstsq(x[rows], y[rows])[0]
-    assert flat(result.model) == pytest.approx(best, abs=1e-4)
-    assert result.users["error"] == pytest.approx(
-        np.abs(x @ best - y).reshape(8, 30).mean(1), abs=1e-4
-    )
+    design = np.c_[x, np.ones(240)]
+    best = design @ np.linalg.lstsq(design[rows], y[rows])[0]
+    assert result.predict(x) == pytest.approx(best, abs=1e-4)
+    assert result.users["error"] == pytest.approx(np.abs(best - y).reshape(8, 30).mean(1), abs=1e-4)
 
 
 def test_regression_survives_squeeze_and_refuses_broadcasts_and_blow_ups():
@@ -209,7 +208,7 @@ def test_regression_survives_squeeze_and_refuses_broadcasts_and_blow_ups():
     )
     result = quietly(data, Squeezed(3, 1), **options)
     assert result.predict(x[:1]) == pytest.approx([x[0].sum()], abs=0.1)
-    with pytest.raises(fr.InputError, match=r"returns shape \(3, 3\)"):
+    with pytest.raises(fr.InputError, match=r"returns shape \(6, 6\)"):
         quietly(data, loss=lambda outputs, targets: (outputs[:, 0] - targets).abs(), **options)
     with pytest.raises(fr.DivergedError):
         quietly(data, lr=1.5, rounds=2, **options)
