@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from fedrobust.aggregators.base import Aggregator, Cohort, Population
-from fedrobust.aggregators.calls import RunningRule
-from fedrobust.strategies import BUILT_IN, Spec
+from fedrobust.aggregators.running_rule import RunningRule
+from fedrobust.simulation.strategies import BUILT_IN, Spec
 
 USERS = 100_000
 VARIANTS = (

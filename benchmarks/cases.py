@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn import functional
 
 import fedrobust
+from fedrobust.aggregators.sampling import draw_cohort
 from fedrobust.data.federation import Federation, Indices
 from fedrobust.data.scaling import PIXELS, ScalingKind, fit_scaling, take_totals
-from fedrobust.data.split import TEST, TRAIN, draw_cohort, split_users
+from fedrobust.data.split import TEST, TRAIN, split_users
 from fedrobust.models.building import build_model
 from fedrobust.settings import MODELS, Settings
 

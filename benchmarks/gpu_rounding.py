@@ -9,12 +9,12 @@ import sys
 from typing import Any
 
 import torch
+from fedrobust.training.paths.fused.cpu.stage import Rows, Stage
 
 from fedrobust.cli import run
 from fedrobust.models.state import ModelState
-from fedrobust.training.cpu import path, stage
-from fedrobust.training.cpu.stage import Rows, Stage
-from fedrobust.training.path import Workload
+from fedrobust.training.paths.base import Workload
+from fedrobust.training.paths.fused.cpu import path, stage
 
 
 def round_in_place(array: Rows) -> Rows:

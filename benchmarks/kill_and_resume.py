@@ -16,11 +16,11 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import psutil
 
-from fedrobust.files import SCRATCH_PREFIX
+from fedrobust._util.files import SCRATCH_PREFIX
 
 # Checkpoints every few rounds, so that a short run has many.
 COMMAND = """
-import sys, fedrobust.cli, fedrobust.runner as runner
+import sys, fedrobust.cli, fedrobust.simulation.scheduler as runner
 runner.SECONDS_BETWEEN_CHECKPOINTS, runner.TRAINING_PER_CHECKPOINT_COST = 0.02, 0
 sys.exit(fedrobust.cli.main())
 """

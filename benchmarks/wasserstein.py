@@ -20,8 +20,8 @@ from skwdro.torch import robustify
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedrobust.models.loss import Loss
 from fedrobust.objectives import Batch, Wasserstein
-from fedrobust.objectives.loss import Loss
 
 RADIUS, EPSILON, SAMPLES, STEPS = 0.3, 0.05, 10, 600
 TOLERANCE = 0.002

@@ -12,8 +12,8 @@ from flwr.app import Context
 from fedrobust.data.sources import load
 from fedrobust.errors import InputError
 from fedrobust.flower.client import client_app
-from fedrobust.preparation import prepare
 from fedrobust.runtime.placement import resolve_device
+from fedrobust.simulation.prepare import prepare
 from fedrobust.training.trainer import Trainer, TrainerSetup
 
 FEWEST_EXAMPLES_SUMMED = 5

@@ -37,16 +37,16 @@ if TYPE_CHECKING:
     from fedrobust.errors import DivergedError as DivergedError
     from fedrobust.errors import FedrobustError as FedrobustError
     from fedrobust.errors import InputError as InputError
-    from fedrobust.experiment import RoundReport as RoundReport
-    from fedrobust.flower.apps import flower_grid as flower_grid
-    from fedrobust.flower.apps import run_flower_apps as run_flower_apps
-    from fedrobust.flower.robust_fedavg import RobustFedAvg as RobustFedAvg
-    from fedrobust.prediction import Predictor as Predictor
-    from fedrobust.prediction import load_model as load_model
+    from fedrobust.flower.interop.apps import flower_grid as flower_grid
+    from fedrobust.flower.interop.apps import run_flower_apps as run_flower_apps
+    from fedrobust.flower.interop.robust_fedavg import RobustFedAvg as RobustFedAvg
+    from fedrobust.results.predictor import Predictor as Predictor
+    from fedrobust.results.predictor import load_model as load_model
     from fedrobust.results.result import Outcome as Outcome
     from fedrobust.results.result import Result as Result
-    from fedrobust.simulation import simulate as simulate
-    from fedrobust.simulation import sweep as sweep
+    from fedrobust.simulation.api import simulate as simulate
+    from fedrobust.simulation.api import sweep as sweep
+    from fedrobust.simulation.run import RoundReport as RoundReport
 
 # Imported on first use, so that `import fedrobust` and `--help` load neither PyTorch nor Ray.
 _HOMES = {
@@ -72,16 +72,16 @@ _HOMES = {
     "DivergedError": "errors",
     "FedrobustError": "errors",
     "InputError": "errors",
-    "RoundReport": "experiment",
-    "flower_grid": "flower.apps",
-    "run_flower_apps": "flower.apps",
-    "RobustFedAvg": "flower.robust_fedavg",
-    "Predictor": "prediction",
-    "load_model": "prediction",
+    "RoundReport": "simulation.run",
+    "flower_grid": "flower.interop.apps",
+    "run_flower_apps": "flower.interop.apps",
+    "RobustFedAvg": "flower.interop.robust_fedavg",
+    "Predictor": "results.predictor",
+    "load_model": "results.predictor",
     "Outcome": "results.result",
     "Result": "results.result",
-    "simulate": "simulation",
-    "sweep": "simulation",
+    "simulate": "simulation.api",
+    "sweep": "simulation.api",
 }
 __all__ = list(_HOMES)
 

@@ -1,14 +1,5 @@
 """The errors that a user can act on. The command prints them without a traceback of its own."""
 
-import traceback
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from numbers import Integral, Real
-
-LARGEST_SETTING = 1e30
-
 
 class FedrobustError(Exception):
     """A run cannot start or go on, for a reason that the message names."""
@@ -22,56 +13,9 @@ class DivergedError(FedrobustError):
     """Training gave NaN or infinite numbers, and kept doing so."""
 
 
-def require_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number, at least {least}; got {value!r}")
-
-
-def require_positive(name: str, value: object, most: float | None = None) -> None:
-    if not (isinstance(value, Real) and 0 < float(value) <= (most or LARGEST_SETTING)):
-        bound = f" and at most {most:g}" if most else ""
-        raise InputError(f"{name} must be a finite number above 0{bound}; got {value!r}")
-
-
-def require_between(name: str, value: object, least: float, most: float | None = None) -> None:
-    if not (isinstance(value, Real) and least <= float(value) <= (most or LARGEST_SETTING)):
-        bounds = f"from {least:g} to {most:g}" if most else f"of at least {least:g}"
-        raise InputError(f"{name} must be a finite number {bounds}; got {value!r}")
-
-
-def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-@contextmanager
-def blaming(culprit: str, round: int | None = None) -> Iterator[None]:
-    """Report an exception in a user's code once, with its traceback as text that can travel."""
-    try:
-        yield
-    except FedrobustError:
-        raise
-    except Exception as error:
-        when = f" in round {round}" if round else ""
-        below = error.__traceback__ and error.__traceback__.tb_next
-        lines = traceback.format_exception(type(error), error, below)
-        raise FedrobustError(f"{culprit} failed{when}:\n{''.join(lines).rstrip()}") from None
-
-
 class UnreadableError(InputError):
     """A file is not usable. The message names it."""
 
 
-@contextmanager
-def reading(source: object) -> Iterator[None]:
-    """Name the file in whatever error its content causes."""
-    try:
-        yield
-    except UnreadableError:
-        raise
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UnreadableError(f"cannot read {source}: {first_line(error)}") from error
+class WriteError(FedrobustError):
+    """The disk is full, or refuses a file."""

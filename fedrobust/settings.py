@@ -4,13 +4,8 @@ import math
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, get_args
 
-from fedrobust.errors import (
-    InputError,
-    require_between,
-    require_choice,
-    require_count,
-    require_positive,
-)
+from fedrobust._util.errors import require_between, require_choice, require_count, require_positive
+from fedrobust.errors import InputError
 
 MODELS = ("convnet", "linear", "mlp")
 DEVICES = ("auto", "cpu", "cuda")
@@ -123,6 +118,11 @@ class Settings:
 
     def lr_at(self, round: int) -> float:
         return self.lr * self.decay(self.lr_schedule, round)
+
+
+# Runs are only comparable if they share these.
+SHARED_SETTINGS = ("seed", "split", "test_fraction", "validation_fraction")
+OWN_SETTINGS = tuple(field.name for field in fields(Settings) if field.name not in SHARED_SETTINGS)
 
 
 def kind_of(setting: "Field[Any]") -> Any:

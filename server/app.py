@@ -9,20 +9,20 @@ import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedrobust.cli.tables import print_outcome
 from fedrobust.data.scaling import PIXELS
 from fedrobust.errors import InputError
 from fedrobust.flower.nodes import Nodes
 from fedrobust.models.building import as_in_format_1, build_model, is_built_in, name_of, reseeded
 from fedrobust.models.matching import Match, Sample, match
-from fedrobust.planning import plan_runs, with_cohort
-from fedrobust.prediction import Interface
 from fedrobust.results.environment import versions
 from fedrobust.results.folder import RunFolder
-from fedrobust.results.format1 import is_format_1, with_old_defaults
 from fedrobust.results.identity import model_code
-from fedrobust.results.table import print_outcome
-from fedrobust.runner import Runner, Task
+from fedrobust.results.predictor import Interface
 from fedrobust.settings import Settings
+from fedrobust.simulation.format1 import is_format_1, with_old_defaults
+from fedrobust.simulation.plan import plan_runs, with_cohort
+from fedrobust.simulation.scheduler import Runner, Task
 
 app = ServerApp()
 

@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from scipy.special import logsumexp
 
 import fedrobust as fr
-from fedrobust.report.script import Findings, run_script, script_parser
+from fedrobust.cli.script import Findings, run_script, script_parser
 from fedrobust.report.tables import Table
 
 Array = NDArray[np.float64]

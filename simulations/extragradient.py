@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from fedrobust.cli.script import Findings, run_script, script_parser
 from fedrobust.minmax import Game, extragradient, gda, project_box, regularized_ascent
-from fedrobust.report.script import Findings, run_script, script_parser
 from fedrobust.report.tables import Table
 
 NOISE, STEP, COPIES = 0.3, 0.3, 500

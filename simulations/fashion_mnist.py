@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import fedrobust as fr
+from fedrobust._util.errors import require_count
+from fedrobust._util.terminal import notices
+from fedrobust.cli.script import Findings, run_script, script_parser
 from fedrobust.data.named import standard_images
-from fedrobust.errors import require_count
 from fedrobust.models.networks import initialized
-from fedrobust.report.script import Findings, run_script, script_parser
 from fedrobust.report.tables import Table
-from fedrobust.results.statistics import PERCENT
+from fedrobust.results.units import PERCENT
 from fedrobust.runtime.placement import resolve_device
-from fedrobust.terminal import notices
 
 CLASSES = {"T-shirt": 0, "coat": 4, "shirt": 6}
 LAMBDA = 0.1

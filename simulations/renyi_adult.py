@@ -13,14 +13,14 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import fedrobust as fr
+from fedrobust._util.errors import require_count
+from fedrobust._util.terminal import notices
+from fedrobust.cli.script import Findings, run_script, script_parser
 from fedrobust.data.named import adult_files
 from fedrobust.data.tables.new_rows import new_rows
-from fedrobust.errors import require_count
+from fedrobust.models.loss import class_scores
 from fedrobust.objectives import Batch, Renyi, parity
-from fedrobust.objectives.loss import class_scores
-from fedrobust.report.script import Findings, run_script, script_parser
 from fedrobust.report.tables import Table
-from fedrobust.terminal import notices
 
 TEMPERATURE, RATE = 0.1, 0.2
 STRENGTHS = (0, 0.3, 1, 3, 10, 30, 100)

@@ -13,15 +13,15 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from fedrobust._util.errors import require_count
+from fedrobust._util.terminal import notices
+from fedrobust.cli.script import Findings, run_script, script_parser
 from fedrobust.data.named import standard_images
-from fedrobust.errors import require_count
 from fedrobust.models.networks import initialized
 from fedrobust.objectives import Batch, Fgsm, FiniteMax, Pgd, PgdTraining, Trades
-from fedrobust.report.script import Findings, run_script, script_parser
 from fedrobust.report.tables import Table
-from fedrobust.results.statistics import PERCENT
+from fedrobust.results.units import PERCENT
 from fedrobust.runtime.placement import resolve_device
-from fedrobust.terminal import notices
 
 EPSILONS = (0.2, 0.3, 0.4)
 BATCH_SIZE = 64

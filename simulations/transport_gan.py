@@ -6,9 +6,9 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from fedrobust.errors import require_count
+from fedrobust._util.errors import require_count
+from fedrobust.cli.script import Findings, run_script, script_parser
 from fedrobust.minmax import RegularizedTransport
-from fedrobust.report.script import Findings, run_script, script_parser
 from fedrobust.report.tables import Table
 
 MODES = torch.cartesian_prod(*[torch.arange(-4.0, 5, 2)] * 2)

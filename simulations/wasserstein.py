@@ -14,11 +14,11 @@ from scipy.optimize import minimize_scalar
 from torch import nn
 
 import fedrobust as fr
+from fedrobust.cli.script import Findings, run_script, script_parser
+from fedrobust.models.loss import Loss
 from fedrobust.objectives import Batch, Wasserstein
-from fedrobust.objectives.loss import Loss
-from fedrobust.report.script import Findings, run_script, script_parser
 from fedrobust.report.tables import Table
-from fedrobust.results.statistics import PERCENT
+from fedrobust.results.units import PERCENT
 
 MEANS, SPREADS = np.array([1.5, 0.3]), np.array([1.0, 0.05])
 SHIFTS = np.linspace(0, 0.9, 19)

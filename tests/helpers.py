@@ -20,12 +20,12 @@ from pyarrow import parquet
 from torch import nn
 
 import fedrobust as fr
+from fedrobust._util.randomness import user_keys
+from fedrobust.models.loss import Loss
 from fedrobust.models.state import read_state
-from fedrobust.objectives.loss import Loss
-from fedrobust.randomness import user_keys
 from fedrobust.training.examples import Examples
 from fedrobust.training.local_step import LocalStep
-from fedrobust.training.path import Workload
+from fedrobust.training.paths.base import Workload
 from fedrobust.training.schedule import shuffled_epochs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

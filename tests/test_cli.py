@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from fedrobust.cli import main
 from fedrobust.models.building import build_model
-from fedrobust.strategies import BUILT_IN, Spec
+from fedrobust.simulation.strategies import BUILT_IN, Spec
 from tests.helpers import handwriting, read_csv
 
 SCRIPT = Path(__file__).parents[1] / "simulations/emnist.py"

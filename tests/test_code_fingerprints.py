@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import fedrobust as fr
-from fedrobust.code_fingerprints import code_fingerprint
-from fedrobust.user_code import load_definition
+from fedrobust._util.code_fingerprints import code_fingerprint
+from fedrobust._util.user_code import load_definition
 from tests.helpers import quietly, random_federation
 
 NOTEBOOK = """
@@ -111,7 +111,7 @@ def test_libraries_do_not_count(monkeypatch):
 
 def test_it_is_the_same_in_another_process():
     script = f"""{NOTEBOOK}
-from fedrobust.code_fingerprints import code_fingerprint
+from fedrobust._util.code_fingerprints import code_fingerprint
 print(code_fingerprint(model))"""
     environment = os.environ | {"PYTHONHASHSEED": "1"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
@@ -143,7 +143,9 @@ def test_neighbour_files_count_and_the_folder_does_not(tmp_path, monkeypatch):
 
 
 def test_a_resume_refuses_edited_code_and_follows_a_moved_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrobust.runner.Runner.report", lambda *_: None)  # only to save time
+    monkeypatch.setattr(
+        "fedrobust.simulation.scheduler.Runner.report", lambda *_: None
+    )  # only to save time
     source = """import torch, fedrobust
 class Net(torch.nn.Linear):
     def __init__(self): super().__init__(6, 3)

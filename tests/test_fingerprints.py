@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedrobust.fingerprints import fingerprint
+from fedrobust._util.fingerprints import fingerprint
 
 
 @dataclass(slots=True)

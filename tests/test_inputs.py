@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedrobust as fr
+from fedrobust._util.randomness import user_keys
 from fedrobust.data.split import split_data
-from fedrobust.randomness import user_keys
 from fedrobust.settings import Settings
 from tests.helpers import flat, quietly, random_federation
 

@@ -9,11 +9,11 @@ from scipy import stats
 
 import fedrobust as fr
 from fedrobust.cli import main
+from fedrobust.cli.default_folder import named_or_new_folder
+from fedrobust.cli.tables import print_outcome
 from fedrobust.report.differences import paired_difference
 from fedrobust.report.figures import FIGURES
 from fedrobust.report.study import read_study
-from fedrobust.results.default_folder import named_or_new_folder
-from fedrobust.results.table import print_outcome
 from tests.helpers import handwriting, quietly, random_federation
 
 NASTY = ["<b>x</b>", "=1+1", r"a|b_$\x$&%", "'quoted", "[link](x)", "@漢字", "<script>", "-5"]
@@ -162,7 +162,9 @@ def test_images_are_kept_only_while_they_are_asked_for(tmp_path, monkeypatch):
 
 
 def test_one_name_for_different_code_is_not_one_row(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrobust.runner.Runner.report", lambda *_: None)  # only to save time
+    monkeypatch.setattr(
+        "fedrobust.simulation.scheduler.Runner.report", lambda *_: None
+    )  # only to save time
     monkeypatch.chdir(tmp_path)
     rules = [lambda _, it: it.sizes, lambda _, it: it.sizes, lambda _, it: it.losses]
     for seed, (out, weights) in enumerate(zip("abc", rules, strict=True)):
@@ -181,7 +183,9 @@ def test_commands_of_one_second_get_folders_of_their_own(tmp_path, monkeypatch):
 
 
 def test_folders_are_pooled_only_where_their_runs_are_alike(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("fedrobust.runner.Runner.report", lambda *_: None)  # only to save time
+    monkeypatch.setattr(
+        "fedrobust.simulation.scheduler.Runner.report", lambda *_: None
+    )  # only to save time
     monkeypatch.chdir(tmp_path)
     data = random_federation([9] * 12)
     quietly(data, out="a")

@@ -29,9 +29,11 @@ pytestmark = pytest.mark.usefixtures("checkpoint_every_round")
 
 @pytest.fixture
 def checkpoint_every_round(monkeypatch, tmp_path):
-    monkeypatch.setattr("fedrobust.runner.SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr("fedrobust.runner.TRAINING_PER_CHECKPOINT_COST", 0)
-    monkeypatch.setattr("fedrobust.runner.Runner.report", lambda *_: None)  # only to save time
+    monkeypatch.setattr("fedrobust.simulation.scheduler.SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("fedrobust.simulation.scheduler.TRAINING_PER_CHECKPOINT_COST", 0)
+    monkeypatch.setattr(
+        "fedrobust.simulation.scheduler.Runner.report", lambda *_: None
+    )  # only to save time
     monkeypatch.chdir(tmp_path)
     np.savez("hand.npz", **handwriting())
 
@@ -109,7 +111,7 @@ def test_an_interrupted_extension_keeps_the_finished_results_and_can_be_shortene
 
     sweep(3)
     with monkeypatch.context() as patch:
-        patch.setattr("fedrobust.runner.Runner._show_round", stop_the_second)
+        patch.setattr("fedrobust.simulation.scheduler.Runner._show_round", stop_the_second)
         for _ in range(2):
             with pytest.raises(KeyboardInterrupt):
                 sweep(6)
@@ -159,7 +161,7 @@ def test_a_run_whose_checkpoint_is_deleted_stays_in_the_summary(monkeypatch):
     with pytest.raises(fr.InputError, match="holds tilted, seed 0"):
         sweep("fedavg", "minmax")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr("fedrobust.runner.Runner._show_round", stop)
+        patch.setattr("fedrobust.simulation.scheduler.Runner._show_round", stop)
         sweep("fedavg", "tilted")
     assert Path("o/users.csv").read_bytes() == before
     sweep("fedavg", "tilted")
@@ -283,6 +285,6 @@ def test_a_signal_stops_the_workers_and_leaves_a_run_that_resumes(stop, seeds):
 
     seen = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fedrobust.runner.Runner._show_round", stop_at_once)
+        patch.setattr("fedrobust.simulation.scheduler.Runner._show_round", stop_at_once)
         assert main(["run", *flags, "--workers", "0", "--resume"]) == 130
     assert seen[0] > 1

@@ -13,8 +13,8 @@ from torch.nn import functional
 
 import fedrobust as fr
 from fedrobust.models.building import build_model
-from fedrobust.presets import preset_settings
 from fedrobust.settings import Settings
+from fedrobust.simulation.presets import preset_settings
 from tests.helpers import flat, handwriting, quietly, random_federation
 
 ROOT = Path(__file__).parents[1]
@@ -182,7 +182,7 @@ def test_an_error_in_the_model_surfaces_with_its_traceback():
 )
 @pytest.mark.filterwarnings("ignore:Using a target size")
 def test_bad_input_is_refused_before_any_worker_starts(options, message, monkeypatch):
-    monkeypatch.delattr("fedrobust.launch.start_workers")
+    monkeypatch.delattr("fedrobust.simulation.launch.start_workers")
     with pytest.raises(fr.InputError, match=message):
         simulate(**options)
 

@@ -12,11 +12,11 @@ from fedrobust.data.scaling import scaling_kind
 from fedrobust.data.split import Portion, Side
 from fedrobust.flower.participants import Participants
 from fedrobust.flower.protocol import encode
-from fedrobust.launch import nodes_on, simulated_node, size_up
 from fedrobust.models.matching import Match
 from fedrobust.models.state import read_state
 from fedrobust.runtime.placement import place
-from fedrobust.runtime.workers import start_workers
+from fedrobust.runtime.start import start_workers
+from fedrobust.simulation.launch import nodes_on, simulated_node, size_up
 from fedrobust.training.trainer import TrainerSetup
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from fedrobust._util.errors import require_positive
 from fedrobust.aggregators.base import Cohort, Vector
 from fedrobust.aggregators.scores import ScoredRule
-from fedrobust.errors import require_positive
 from fedrobust.minmax import project_simplex
 
 

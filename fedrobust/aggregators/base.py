@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedrobust._util.errors import require_choice
 from fedrobust.aggregators.ranks import weighted_median
-from fedrobust.errors import require_choice
 
 Vector = NDArray[np.float64]
 Updates = NDArray[np.float32]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedrobust._util.errors import require_positive
 from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
-from fedrobust.errors import require_positive
 from fedrobust.minmax import project_simplex
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fedrobust.aggregators.base import Aggregator, Cohort, Population, Vector
-from fedrobust.aggregators.calls import RunningRule
+from fedrobust.aggregators.running_rule import RunningRule
 from fedrobust.errors import FedrobustError
 
 USERS = 12

@@ -10,10 +10,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from fedrobust._util.errors import require_between
 from fedrobust.aggregators.base import Cohort, Population, Updates, Vector
 from fedrobust.aggregators.fedavg import FedAvg
 from fedrobust.aggregators.ranks import ROUNDING, rank_average, weighted_median
-from fedrobust.errors import require_between
 
 FEWEST_USERS_TO_TRIM = 3
 

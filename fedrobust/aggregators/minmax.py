@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import partial
 
+from fedrobust._util.errors import require_count, require_positive
 from fedrobust.aggregators.base import Cohort, Vector
 from fedrobust.aggregators.scores import ScoredRule
-from fedrobust.errors import require_count, require_positive
 from fedrobust.minmax import project_simplex, regularized_ascent
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedrobust._util.errors import require_between
 from fedrobust.aggregators.base import Cohort, Updates, Vector, WeightedRule
-from fedrobust.errors import require_between
 
 SMALLEST_LOSS = 1e-10
 # A step below this share of the weighted mean of the changes is said aloud.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from fedrobust._util.errors import require_between, require_positive
 from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
 from fedrobust.aggregators.ranks import ROUNDING
-from fedrobust.errors import require_between, require_positive
 
 
 def spectral_weights(

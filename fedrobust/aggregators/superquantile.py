@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedrobust._util.errors import require_between, require_choice, require_positive
 from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
 from fedrobust.aggregators.ranks import ROUNDING
 from fedrobust.aggregators.spectral import spectral_weights
-from fedrobust.errors import InputError, require_between, require_choice, require_positive
+from fedrobust.errors import InputError
 
 
 @dataclass

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedrobust._util.errors import require_between
 from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
-from fedrobust.errors import require_between
 
 
 @dataclass

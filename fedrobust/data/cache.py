@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from fedrobust._util.files import replacing
+from fedrobust._util.terminal import notices
 from fedrobust.data.download import cache_folder
 from fedrobust.data.federation import Federation
-from fedrobust.files import WriteError, replacing
-from fedrobust.terminal import notices
+from fedrobust.errors import WriteError
 
 MIN_BYTES = 4 << 20
 # Raise this whenever the same files come to be read differently.

@@ -5,11 +5,11 @@ from typing import Any
 from rich.panel import Panel
 from rich.text import Text
 
+from fedrobust._util.terminal import notices
 from fedrobust.data import named
 from fedrobust.data.download import UnreachableError
 from fedrobust.data.federation import Federation
 from fedrobust.data.sources import load
-from fedrobust.terminal import notices
 
 
 def femnist_or_stand_in(reading: dict[str, Any]) -> Federation:

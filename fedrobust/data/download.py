@@ -17,8 +17,9 @@ from rich.progress import DownloadColumn
 from urllib3.exceptions import MaxRetryError
 from urllib3.util import Retry
 
-from fedrobust.errors import FedrobustError, first_line
-from fedrobust.terminal import progress_bar
+from fedrobust._util.errors import first_line
+from fedrobust._util.terminal import progress_bar
+from fedrobust.errors import FedrobustError
 
 SECONDS_TO_ANSWER = 6.0
 SECONDS_TO_START = 180.0

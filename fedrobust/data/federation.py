@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedrobust._util.memory import usable_memory
 from fedrobust.data.labels import checked_labels
 from fedrobust.data.schema import Schema
 from fedrobust.errors import InputError
-from fedrobust.memory import usable_memory
 
 Indices = NDArray[np.int64]
 TRAIN, VALIDATION, TEST = SPLITS = ("train", "validation", "test")

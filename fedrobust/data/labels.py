@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust.errors import InputError, require_choice
+from fedrobust._util.errors import require_choice
+from fedrobust.errors import InputError
 
 CLASSIFICATION, REGRESSION = TASKS = ("classification", "regression")
 MAX_CLASSES = 100_000

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrobust._util.errors import reading
 from fedrobust.data.federation import Federation, require_size
 from fedrobust.data.file_splits import splits_of_files
 from fedrobust.data.labels import are_class_numbers, task_of_images
 from fedrobust.data.readers import require_names
-from fedrobust.errors import InputError, reading
+from fedrobust.errors import InputError
 
 SIDE = 28
 # Fewer numbers than this may recur in another file by chance.

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrobust._util.errors import reading
+from fedrobust._util.randomness import user_keys
 from fedrobust.data.cache import cached
 from fedrobust.data.download import download
 from fedrobust.data.federation import Federation
 from fedrobust.data.file_splits import splits_of_files
 from fedrobust.data.labels import CLASSIFICATION
 from fedrobust.data.readers import read_parquet
-from fedrobust.errors import InputError, reading
-from fedrobust.randomness import user_keys
+from fedrobust.errors import InputError
 
 FEMNIST_URL = "https://huggingface.co/datasets/flwrlabs/femnist/resolve/df739a2b09df2b5cc1ec93107659b9a9a8566487/data/train-00000-of-00001.parquet"
 FEMNIST_SHA256 = "cdb389c8d41d5facab79a4a8d452724c30d9c629a1c1e0b1e9ae9de2c633522b"

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike, NDArray
 
-from fedrobust.assignments import parse_assignments, require_keywords
+from fedrobust._util.errors import require_between, require_count, require_positive
+from fedrobust._util.randomness import Purpose, generator
+from fedrobust._util.specs import parse_assignments, require_keywords
 from fedrobust.data.federation import Federation, Indices, group_by_user
-from fedrobust.errors import InputError, require_between, require_count, require_positive
-from fedrobust.randomness import Purpose, generator
+from fedrobust.errors import InputError
 
 TARGET_BINS = 10
 

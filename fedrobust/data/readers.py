@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.progress import MofNCompleteColumn
 
+from fedrobust._util.errors import reading
+from fedrobust._util.terminal import progress_bar
 from fedrobust.data.federation import TEST, TRAIN, Federation, Indices, group_by_user, require_size
 from fedrobust.data.file_splits import splits_of_files
 from fedrobust.data.labels import CLASSIFICATION, task_of_images
-from fedrobust.errors import InputError, reading
-from fedrobust.terminal import progress_bar
+from fedrobust.errors import InputError
 
 RowFilter = Callable[[NDArray[np.str_]], NDArray[np.bool_]]
 ROWS_PER_BATCH = 8192

@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from fedrobust._util.errors import reading
+from fedrobust._util.terminal import notices
 from fedrobust.data import named
 from fedrobust.data.cache import converted
 from fedrobust.data.federation import SPLIT_WORDS, Federation
 from fedrobust.data.leaf import read_shards
 from fedrobust.data.readers import holds_images, read_npz, read_parquet
-from fedrobust.errors import InputError, reading
-from fedrobust.terminal import notices
+from fedrobust.errors import InputError
 
 SHARDS = (".json", ".h5", ".hdf5")
 # By suffix, the options of `load` that a format takes.

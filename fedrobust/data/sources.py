@@ -11,6 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from fedrobust._util.errors import reading
 from fedrobust.data import named
 from fedrobust.data.federation import TEST, TRAIN, Federation
 from fedrobust.data.partition import Partition
@@ -18,7 +19,7 @@ from fedrobust.data.readers import holds_images
 from fedrobust.data.shards import OPTIONS, find_shards, is_idx, read_examples
 from fedrobust.data.tables.folders import TABLES, Part, parts_of, stem_of, suffix_of, table_files
 from fedrobust.data.tables.format1 import Rereadable
-from fedrobust.errors import InputError, reading
+from fedrobust.errors import InputError
 
 NAMES = ("femnist", "glyphs", *named.PUBLISHED)
 DEFAULT_PARTITION = "dirichlet"

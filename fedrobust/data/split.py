@@ -1,16 +1,16 @@
-"""Seeded choices: which users or examples train, validate or test, and who is in each round."""
+"""Seeded choices: which users or examples train, validate or test."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrobust._util.randomness import Keys, Purpose, generator, round_keys, shuffled_ranges
 from fedrobust.data.federation import SPLITS, Federation, Indices, concatenated_ranges
 from fedrobust.data.federation import TEST as TEST
 from fedrobust.data.federation import TRAIN as TRAIN
 from fedrobust.data.federation import VALIDATION as VALIDATION
 from fedrobust.errors import InputError
-from fedrobust.randomness import Keys, Purpose, generator, round_keys, shuffled_ranges
 from fedrobust.settings import Settings
 
 
@@ -132,12 +132,6 @@ def _as_given(given: Indices, settings: Settings) -> dict[str, Side]:
 def _side(sizes: Indices, portion: Portion) -> Side:
     users = np.flatnonzero(portion.sizes(sizes))
     return Side(users, portion.sizes(sizes[users]), portion)
-
-
-def draw_cohort(population: int, settings: Settings, round: int) -> Indices:
-    """Draw one round's users uniformly, without replacement, as positions on the training side."""
-    random = generator(settings.seed, Purpose.COHORT, round)
-    return np.sort(random.choice(population, settings.users_per_round or population, False))
 
 
 def _cut(sizes: Indices, fraction: float) -> Indices:

@@ -13,7 +13,8 @@ from fedrobust.data.split import Portion, given_sizes
 from fedrobust.flower.protocol import decode, encode
 from fedrobust.models.state import ModelState
 from fedrobust.training.local_step import LocalStep
-from fedrobust.training.trainer import LocalWork, Plan, Trainer
+from fedrobust.training.requests import LocalWork, Plan
+from fedrobust.training.trainer import Trainer
 
 
 def client_app(trainer_for: Callable[[Context], Trainer], fewest_summed: int = 0) -> ClientApp:

@@ -8,7 +8,7 @@ from fedrobust.aggregators.base import Vector
 from fedrobust.data.split import TEST, TRAIN, VALIDATION, Side
 from fedrobust.flower.nodes import Nodes
 from fedrobust.flower.protocol import encode
-from fedrobust.results.statistics import error_statistics
+from fedrobust.metrics.summary import error_statistics
 from fedrobust.settings import FEW_USERS
 
 

@@ -10,6 +10,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from numpy.typing import NDArray
 
+from fedrobust._util.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.aggregators.base import Vector
 from fedrobust.data.scaling import NONE, Scaling, Totals, fit_scaling
 from fedrobust.data.split import TRAIN, Side, split_users
@@ -19,12 +20,9 @@ from fedrobust.flower.protocol import encode
 from fedrobust.models.state import ModelState
 from fedrobust.objectives.catalog import parse_objective
 from fedrobust.objectives.renyi import Renyi
-from fedrobust.randomness import Purpose, round_keys, uniform, user_keys
-from fedrobust.settings import Settings
-from fedrobust.strategies import SHARED_SETTINGS
+from fedrobust.settings import SHARED_SETTINGS, Settings
 from fedrobust.training.local_step import LocalStep
-from fedrobust.training.path import CohortUpdate
-from fedrobust.training.trainer import LocalWork, Plan, Scores
+from fedrobust.training.requests import CohortUpdate, LocalWork, Plan, Scores
 
 MOST_BYTES_OF_UPDATES = 2 << 30
 

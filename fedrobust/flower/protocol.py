@@ -21,7 +21,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.typing import ArrayLike, NDArray
 
-from fedrobust.errors import FedrobustError, first_line
+from fedrobust._util.errors import first_line
+from fedrobust.errors import FedrobustError
 
 _Fields = TypeVar("_Fields", bound=NamedTuple)
 

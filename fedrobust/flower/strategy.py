@@ -8,15 +8,15 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fedrobust._util.arrays import Arrays, joined, section
+from fedrobust._util.terminal import notices
 from fedrobust.aggregators.base import Aggregator, Cohort, Population
-from fedrobust.aggregators.calls import RunningRule
-from fedrobust.aggregators.server import ServerOptimizer
-from fedrobust.data.split import draw_cohort
+from fedrobust.aggregators.running_rule import RunningRule
+from fedrobust.aggregators.sampling import draw_cohort
+from fedrobust.aggregators.server_optimizers import ServerOptimizer
 from fedrobust.flower.participants import Participants
 from fedrobust.flower.protocol import decode, encode
 from fedrobust.models.state import ModelState
-from fedrobust.results.checkpoint import Arrays, joined, section
-from fedrobust.terminal import notices
 
 
 class RobustStrategy(Strategy):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fedrobust.errors import DivergedError, require_count
+from fedrobust._util.errors import require_count
+from fedrobust.errors import DivergedError
 from fedrobust.minmax.projections import Point, Projection, norm, unconstrained
 
 Iterates = Iterator[tuple[Point, Point]]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from fedrobust.errors import require_count, require_positive
+from fedrobust._util.errors import require_count, require_positive
 from fedrobust.minmax.projections import Point
 
 

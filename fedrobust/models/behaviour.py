@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedrobust.errors import InputError, first_line
-from fedrobust.fingerprints import fingerprint
+from fedrobust._util.errors import first_line
+from fedrobust._util.fingerprints import fingerprint
+from fedrobust._util.seeding import seeded_globals
+from fedrobust.errors import InputError
 from fedrobust.models.copying import copied_with, hooks_of, uses
+from fedrobust.models.loss import Loss
 from fedrobust.models.state import trainable
-from fedrobust.objectives.loss import Loss
-from fedrobust.seeding import seeded_globals
 
 PASSES = 3
 # With torch.fx's graph, which only mirrors its module.

@@ -10,17 +10,18 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from fedrobust._util.errors import blaming
+from fedrobust._util.randomness import Purpose, generator
+from fedrobust._util.seeding import seeded_globals
+from fedrobust._util.user_code import load_definition
 from fedrobust.data.federation import Federation
-from fedrobust.errors import InputError, blaming
+from fedrobust.errors import InputError
 from fedrobust.models.checks import probe_inputs
 from fedrobust.models.copying import copied, copied_with, hooks_of
+from fedrobust.models.loss import LossFunction
 from fedrobust.models.networks import SMALLEST_IMAGE, convnet, linear, mlp
 from fedrobust.models.state import buffers, read_state, write_state
-from fedrobust.objectives.loss import LossFunction
-from fedrobust.randomness import Purpose, generator
-from fedrobust.seeding import seeded_globals
 from fedrobust.settings import MODELS
-from fedrobust.user_code import load_definition
 
 # A module, a function or class that builds one, a reference network's name, or `file.py:name`.
 Model: TypeAlias = nn.Module | Callable[..., nn.Module] | str

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedrobust._util.errors import first_line
+from fedrobust._util.seeding import seeded_globals
 from fedrobust.data.federation import Federation
-from fedrobust.errors import InputError, first_line
+from fedrobust.errors import InputError
 from fedrobust.models.copying import copied
 from fedrobust.models.state import trainable
-from fedrobust.seeding import seeded_globals
 
 PROBE_EXAMPLES = 3
 LARGEST_EXACT_INTEGER = 2**53

@@ -22,7 +22,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedrobust.errors import InputError, first_line
+from fedrobust._util.errors import first_line
+from fedrobust.errors import InputError
 
 _Companion = TypeVar("_Companion")
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())

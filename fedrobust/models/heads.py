@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fedrobust._util.seeding import seeded_globals
 from fedrobust.data.scaling import NONE, STANDARDISED, UNCENTRED
 from fedrobust.errors import InputError
 from fedrobust.models.behaviour import perturb
 from fedrobust.models.copying import copied
-from fedrobust.seeding import seeded_globals
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = "logits", "probabilities", "log-probabilities"
 AMOUNTS = "scores that are never negative"

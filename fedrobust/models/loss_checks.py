@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedrobust.errors import InputError, first_line
+from fedrobust._util.errors import first_line
+from fedrobust.errors import InputError
 from fedrobust.models.heads import AMOUNTS, LOGITS, PROBABILITIES
-from fedrobust.objectives.loss import Loss
+from fedrobust.models.loss import Loss
 
 MAX_CLASSES_PROBED = 256
 

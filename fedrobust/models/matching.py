@@ -14,6 +14,7 @@ from fedrobust.models import heads
 from fedrobust.models.behaviour import Behaviour, examine
 from fedrobust.models.checks import check_model, require_enough_outputs, require_plain_tensors
 from fedrobust.models.copying import copied_with
+from fedrobust.models.loss import Loss
 from fedrobust.models.loss_checks import (
     ignored_labels,
     ignores_origin,
@@ -22,7 +23,6 @@ from fedrobust.models.loss_checks import (
     require_loss_runs,
 )
 from fedrobust.models.state import mark_as_changing
-from fedrobust.objectives.loss import Loss
 
 
 class Sample(NamedTuple):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedrobust.errors import require_positive
+from fedrobust._util.errors import require_positive
+from fedrobust.models.loss import class_scores
 from fedrobust.objectives.attacks import Pgd, sign_ascent
 from fedrobust.objectives.base import Batch, Objective, probing
-from fedrobust.objectives.loss import class_scores
 
 # TRADES needs a nudge, because its divergence has no gradient at the clean input.
 NUDGE = 0.002

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedrobust.errors import require_count, require_positive
+from fedrobust._util.errors import require_count, require_positive
 from fedrobust.minmax import project_box
 from fedrobust.objectives.base import Batch, probing, slope
 

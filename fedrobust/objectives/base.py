@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from fedrobust.objectives.loss import Loss
+from fedrobust.models.loss import Loss
 
 
 @dataclass(frozen=True)

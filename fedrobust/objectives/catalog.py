@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from fedrobust.assignments import parse_assignments, require_keywords
+from fedrobust._util.specs import parse_assignments, require_keywords
 from fedrobust.errors import InputError
 from fedrobust.objectives.adversarial import FiniteMax, PgdTraining, Trades
 from fedrobust.objectives.attacks import Fgsm, Pgd

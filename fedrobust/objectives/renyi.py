@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedrobust.errors import InputError, require_between, require_positive
+from fedrobust._util.errors import require_between, require_positive
+from fedrobust.errors import InputError
+from fedrobust.models.loss import class_scores
 from fedrobust.objectives.base import Batch, Objective
-from fedrobust.objectives.loss import class_scores
 
 SMALLEST_SHARE = 1e-12
 

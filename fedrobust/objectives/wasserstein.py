@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedrobust.errors import InputError, require_between, require_count, require_positive
+from fedrobust._util.errors import require_between, require_count, require_positive
+from fedrobust.errors import InputError
 from fedrobust.objectives.base import Batch, Objective, probing, slope
 
 DEFAULT_PENALTY = 0.002

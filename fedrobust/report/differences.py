@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from fedrobust.results.statistics import TOLERANCE
+from fedrobust.metrics.summary import TOLERANCE
 
 CONFIDENCE = 0.95
 

@@ -11,8 +11,8 @@ from jinja2 import Environment, PackageLoader
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from fedrobust.errors import InputError
-from fedrobust.files import WriteError, replacing
+from fedrobust._util.files import replacing
+from fedrobust.errors import InputError, WriteError
 from fedrobust.report.figures import FIGURES, STYLE
 from fedrobust.report.study import Study, read_study
 from fedrobust.report.tables import leading_tables, warnings_of, worst_users_table

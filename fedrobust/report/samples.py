@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fedrobust._util.files import replacing
 from fedrobust.data.federation import Federation
 from fedrobust.data.split import TEST
-from fedrobust.files import replacing
 from fedrobust.report.study import IMAGES
 from fedrobust.report.tables import WORST_USERS
 from fedrobust.results.result import Result

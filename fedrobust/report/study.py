@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrobust._util.arrays import Arrays
+from fedrobust._util.errors import reading
+from fedrobust._util.files import read_json
 from fedrobust.data.split import TEST
-from fedrobust.errors import InputError, reading
-from fedrobust.files import read_json
-from fedrobust.results.checkpoint import Arrays, require_format
+from fedrobust.errors import InputError
+from fedrobust.results.checkpoint import require_format
 from fedrobust.results.csv_files import unescaped
-from fedrobust.results.statistics import Unit
+from fedrobust.results.units import Unit
 from fedrobust.settings import FEW_USERS
 
 IMAGES = "worst_users.npz"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedrobust.metrics.summary import HEADINGS
 from fedrobust.report.differences import Difference, paired_difference
 from fedrobust.report.study import Study
 from fedrobust.results.rows import (
@@ -17,7 +18,7 @@ from fedrobust.results.rows import (
     site_rows,
     statistics_rows,
 )
-from fedrobust.results.statistics import HEADINGS, Unit
+from fedrobust.results.units import Unit
 
 WORST_USERS = 8
 COMPARED = {key: HEADINGS[key] for key in ("mean_error", "p90_error", "worst_decile_error")}

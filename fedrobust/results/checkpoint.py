@@ -9,25 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust.errors import InputError, first_line
-from fedrobust.files import replacing
+from fedrobust._util.arrays import Arrays
+from fedrobust._util.errors import first_line
+from fedrobust._util.files import replacing
+from fedrobust.errors import InputError
 
 FORMAT = 2
-Arrays = dict[str, NDArray[Any]]
-
-
-def joined(**sections: Mapping[str, NDArray[Any]]) -> Arrays:
-    """Copy the arrays, with their section's name before their own."""
-    return {
-        f"{prefix}/{name}": np.array(array)
-        for prefix, arrays in sections.items()
-        for name, array in arrays.items()
-    }
-
-
-def section(arrays: Arrays, prefix: str) -> Arrays:
-    parts = ((*name.partition("/"), array) for name, array in arrays.items())
-    return {name: array.copy() for head, _, name, array in parts if head == prefix}
 
 
 def as_array(facts: Mapping[str, Any]) -> NDArray[np.bytes_]:

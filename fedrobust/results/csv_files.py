@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fedrobust.files import replacing
-from fedrobust.results.checkpoint import Arrays
+from fedrobust._util.arrays import Arrays
+from fedrobust._util.files import replacing
 
 # A spreadsheet runs a cell that starts with one of these as a formula. The quote is among them so
 # that the escape can be undone.

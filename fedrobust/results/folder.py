@@ -10,18 +10,13 @@ import torch
 from filelock import FileLock, Timeout
 from safetensors.torch import save
 
+from fedrobust._util.arrays import Arrays
+from fedrobust._util.files import SCRATCH_PREFIX, read_json, replacing, write_json
 from fedrobust.errors import InputError
-from fedrobust.files import SCRATCH_PREFIX, read_json, replacing, write_json
-from fedrobust.results.checkpoint import (
-    FORMAT,
-    Arrays,
-    read_checkpoint,
-    require_format,
-    write_checkpoint,
-)
-from fedrobust.results.configuration import Config, merged
+from fedrobust.results.checkpoint import FORMAT, read_checkpoint, require_format, write_checkpoint
 from fedrobust.results.csv_files import write_csv
 from fedrobust.results.result import Failure, Result
+from fedrobust.results.resume import Config, merged
 
 CONFIG, CHECKPOINT, LOCK, RUNS, LOGS = (
     "config.json",

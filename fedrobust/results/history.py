@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedrobust.results.checkpoint import Arrays
+from fedrobust._util.arrays import Arrays
 
 
 class History:

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from fedrobust.code_fingerprints import code_fingerprint
+from fedrobust._util.code_fingerprints import code_fingerprint
+from fedrobust._util.fingerprints import fingerprint
+from fedrobust._util.user_code import load_definition
 from fedrobust.data.federation import Federation
-from fedrobust.fingerprints import fingerprint
 from fedrobust.models.building import Model, name_of, seeded_initialization
-from fedrobust.objectives.loss import LossFunction
+from fedrobust.models.loss import LossFunction
 from fedrobust.settings import MODELS
-from fedrobust.user_code import load_definition
 
 
 def identity(

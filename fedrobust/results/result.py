@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from fedrobust._util.arrays import Arrays, section
 from fedrobust.data.scaling import Scaling
 from fedrobust.models.state import ModelState, with_state
-from fedrobust.prediction import Interface, Predictor
-from fedrobust.results.checkpoint import Arrays, as_facts, section
+from fedrobust.results.checkpoint import as_facts
+from fedrobust.results.predictor import Interface, Predictor
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fedrobust.results.statistics import HEADINGS, TOLERANCE, Unit
-from fedrobust.settings import FEW_USERS
-from fedrobust.strategies import SHARED_SETTINGS
+from fedrobust.metrics.summary import HEADINGS, TOLERANCE
+from fedrobust.results.units import Unit
+from fedrobust.settings import FEW_USERS, SHARED_SETTINGS
 
 CONSTANT = "constant prediction"
 FAIRNESS = {

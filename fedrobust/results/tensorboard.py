@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedrobust._util.arrays import Arrays
 from fedrobust.errors import InputError
-from fedrobust.results.checkpoint import Arrays
 
 # A point costs as much as a fast round, so such rounds are thinned out.
 POINTS_PER_SECOND = 5

@@ -13,14 +13,15 @@ import ray
 import torch
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 
-from fedrobust.errors import FedrobustError, InputError, first_line
+from fedrobust._util.errors import first_line
+from fedrobust._util.terminal import notices
+from fedrobust.errors import FedrobustError, InputError
 from fedrobust.runtime.cluster import local_code_by_value
 from fedrobust.runtime.gpus import local_gpus
 from fedrobust.runtime.local_cluster import home_variables, local_cluster
 from fedrobust.runtime.placement import Placement, resolve_device
 from fedrobust.runtime.sharing import shared_on_this_machine
 from fedrobust.runtime.workers import HandlerFactory, WorkersKilledError
-from fedrobust.terminal import notices
 
 SECONDS_TO_START = 300
 SECONDS_TO_FREE_RESOURCES = 5

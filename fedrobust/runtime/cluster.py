@@ -15,7 +15,8 @@ import ray
 from ray import cloudpickle
 
 import fedrobust
-from fedrobust.errors import InputError, first_line
+from fedrobust._util.errors import first_line
+from fedrobust.errors import InputError
 from fedrobust.runtime.local_cluster import temporary_environment
 
 SECONDS_TO_ANSWER = 5

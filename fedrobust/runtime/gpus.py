@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from fedrobust.errors import first_line
+from fedrobust._util.errors import first_line
 
 
 class Gpus(NamedTuple):

@@ -10,10 +10,11 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fedrobust.errors import InputError, require_choice, require_count
+from fedrobust._util.errors import require_choice, require_count
+from fedrobust._util.terminal import notices
+from fedrobust.errors import InputError
 from fedrobust.runtime.gpus import local_gpus
 from fedrobust.settings import DEVICES
-from fedrobust.terminal import notices
 
 # Below these, Ray costs more than it saves: seconds to start, and milliseconds a round.
 FEWEST_EXAMPLES_FOR_RAY = 200_000

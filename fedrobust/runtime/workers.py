@@ -2,11 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, Protocol
 
 from fedrobust.errors import FedrobustError
-from fedrobust.runtime.placement import Placement
 
 Handler = Callable[[Any], Any]
 # Called in each worker with the shared data.
@@ -44,14 +42,3 @@ def answer_all(workers: Workers, requests: Sequence[Any]) -> list[Any]:
         if isinstance(answer, WorkersKilledError):
             raise answer
     return [answers[id(request)] for request in requests]
-
-
-@contextmanager
-def start_workers(placement: Placement, factory: HandlerFactory, shared: Any) -> Iterator[Workers]:
-    if placement.workers:
-        from fedrobust.runtime.actors import ray_workers
-
-        with ray_workers(placement, factory, shared) as workers:
-            yield workers
-    else:
-        yield InProcessWorker(factory(shared))

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from fedrobust._util.randomness import Keys, fold_in, uniform
 from fedrobust.data.federation import Federation, Indices, concatenated_ranges
-from fedrobust.randomness import Keys, fold_in, uniform
 from fedrobust.training.examples import Examples
 from fedrobust.training.schedule import Schedule
 

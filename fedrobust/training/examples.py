@@ -9,8 +9,8 @@ from torch import nn
 
 from fedrobust.data.federation import Federation
 from fedrobust.data.scaling import ARRAY, NONE, PIXELS, Scaling
+from fedrobust.models.loss import Loss, with_batch_axis
 from fedrobust.objectives.base import Batch
-from fedrobust.objectives.loss import Loss, with_batch_axis
 
 MOST_CLASSES_PROBED = 256
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrobust._util.randomness import Keys, fold_in, shuffled_ranges
 from fedrobust.data.federation import Indices, concatenated_ranges
-from fedrobust.randomness import Keys, fold_in, shuffled_ranges
 from fedrobust.training.local_step import LocalStep
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedrobust._util.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.data.federation import Federation, Indices
 from fedrobust.data.scaling import Scaling, Totals, take_totals
 from fedrobust.data.split import Portion
@@ -18,13 +19,13 @@ from fedrobust.models.matching import Match
 from fedrobust.models.state import ModelState
 from fedrobust.objectives.catalog import parse_objective
 from fedrobust.objectives.renyi import Renyi, joint_counts
-from fedrobust.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.training.augmentation import Augmenter
-from fedrobust.training.choice import choose_path
 from fedrobust.training.examples import Examples, torch_device
 from fedrobust.training.local_step import LocalStep
-from fedrobust.training.loop import LoopPath
-from fedrobust.training.path import CohortUpdate, TrainingPath, Workload
+from fedrobust.training.paths.base import TrainingPath, Workload
+from fedrobust.training.paths.loop import LoopPath
+from fedrobust.training.paths.select import choose_path
+from fedrobust.training.requests import CohortUpdate, LocalWork, Plan, Scores
 from fedrobust.training.schedule import Schedule, shuffled_epochs
 
 ROWS_PER_PIECE = 1 << 19
@@ -47,32 +48,6 @@ class TrainerSetup:
         vars(self).update(state[0])
         for parameter, hooks in zip(self.model.module.parameters(), state[1], strict=True):
             add_hooks(parameter, hooks)
-
-
-class Plan(NamedTuple):
-    """What stays the same throughout a run, and decides the shapes that a path is built for."""
-
-    batch_size: int
-    largest_cohort: int
-    epochs: int = 1
-    augment: float = 0.0
-    objective: str = ""
-
-
-class LocalWork(NamedTuple):
-    """What the server asks of every user in one round. No `max_steps` means no cap."""
-
-    seed: int
-    round: int
-    max_steps: int = 0
-    stragglers: float = 0.0
-
-
-class Scores(NamedTuple):
-    """Each user's mean loss, and their error rate or mean absolute error."""
-
-    losses: NDArray[np.float64]
-    errors: NDArray[np.float64]
 
 
 class _Prepared(NamedTuple):

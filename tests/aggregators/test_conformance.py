@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedrobust as fr
-from fedrobust.strategies import BUILT_IN, Spec
+from fedrobust.simulation.strategies import BUILT_IN, Spec
 
 SPECS = [
     *(f"{name}:weighting={weighting}" for name in BUILT_IN for weighting in ("size", "equal")),

@@ -11,9 +11,9 @@ from flwr.serverapp import strategy as stock
 from scipy import stats
 
 import fedrobust as fr
-from fedrobust.aggregators.calls import RunningRule
-from fedrobust.planning import plan_runs
-from fedrobust.strategies import describe
+from fedrobust.aggregators.running_rule import RunningRule
+from fedrobust.simulation.plan import plan_runs
+from fedrobust.simulation.strategies import describe
 from tests.helpers import flat, quietly, random_federation
 
 DATA = random_federation([9] * 8)
@@ -89,7 +89,9 @@ def test_noise_follows_the_seed_and_round_and_spares_the_callers_generators():
 
 
 def test_a_noisy_rule_resumes_bit_for_bit(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrobust.runner.Runner.report", lambda *_: None)  # only to save time
+    monkeypatch.setattr(
+        "fedrobust.simulation.scheduler.Runner.report", lambda *_: None
+    )  # only to save time
     for rounds in (2, 4):
         resumed = quietly(DATA, aggregator=Noisy(), rounds=rounds, out=tmp_path, resume=True)
     assert np.array_equal(

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 import fedrobust as fr
-from fedrobust.aggregators.calls import RunningRule
-from fedrobust.strategies import BUILT_IN, Spec, describe
+from fedrobust.aggregators.running_rule import RunningRule
+from fedrobust.simulation.strategies import BUILT_IN, Spec, describe
 from tests.helpers import flat, quietly, random_federation
 
 DATA = random_federation([1, 9, 20, 4, 33, 7, 12, 5, 16, 2, 25, 11])

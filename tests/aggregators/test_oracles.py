@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 import fedrobust as fr
-from fedrobust.aggregators.server import ServerOptimizer
+from fedrobust.aggregators.server_optimizers import ServerOptimizer
 from tests.helpers import flat, quietly, random_federation
 
 USERS = 7

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedrobust as fr
+from fedrobust._util.randomness import user_keys
 from fedrobust.data.split import split_users
-from fedrobust.randomness import user_keys
 from fedrobust.settings import Settings
 from tests.helpers import flat, quietly, random_federation
 

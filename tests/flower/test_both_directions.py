@@ -19,9 +19,9 @@ from flwr.serverapp import strategy as stock
 from torch import nn
 
 import fedrobust as fr
-from fedrobust.randomness import round_keys, user_keys
+from fedrobust._util.randomness import round_keys, user_keys
+from fedrobust._util.seeding import seeded_globals
 from fedrobust.runtime.local_cluster import QUIET_ENVIRONMENT, offline_home
-from fedrobust.seeding import seeded_globals
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.schedule import shuffled_epochs
 from tests.flower.ordinary import ordinary_client

@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 import fedrobust as fr
 from clients.app import FEWEST_EXAMPLES_SUMMED
 from fedrobust.data.scaling import PIXELS, ScalingKind
-from fedrobust.experiment import Experiment
 from fedrobust.flower.client import client_app
 from fedrobust.flower.grid import FIRST_NODE_ID, WorkerGrid, serve
 from fedrobust.flower.nodes import Nodes, deal_by_size
 from fedrobust.models.building import build_model
 from fedrobust.models.matching import Match
-from fedrobust.planning import Run
 from fedrobust.runtime.workers import InProcessWorker
 from fedrobust.settings import Settings
+from fedrobust.simulation.plan import Run
+from fedrobust.simulation.run import Experiment
 from fedrobust.training.trainer import Trainer, TrainerSetup
 from tests.helpers import handwriting
 

@@ -6,8 +6,8 @@ from scipy.optimize import minimize_scalar
 from torch import nn
 
 import fedrobust as fr
+from fedrobust.models.loss import Loss
 from fedrobust.objectives import Batch, Wasserstein
-from fedrobust.objectives.loss import Loss
 from tests.helpers import quietly, random_federation
 
 SLOPE, POINTS = np.array([3.0, -4.0, 12.0]), np.random.default_rng(0).normal(size=(7, 3))

@@ -14,8 +14,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fedrobust.models.building import build_model
-from fedrobust.training.gpu.launches import COMPILER_OPTIONS
-from fedrobust.training.gpu.path import TritonPath
+from fedrobust.training.paths.fused.gpu.launches import COMPILER_OPTIONS
+from fedrobust.training.paths.fused.gpu.path import TritonPath
 from tests.helpers import build_path, random_federation, random_network
 
 # The least that a block gets on any card from compute capability 8.0 on.
@@ -49,7 +49,7 @@ def registers_and_stack(compiled):
 
 def compile_network(module, shape, classes, batch_size, precision):
     data = random_federation([batch_size], shape, classes)
-    with patch("fedrobust.training.gpu.path.GraphedStep"):
+    with patch("fedrobust.training.paths.fused.gpu.path.GraphedStep"):
         path = build_path(TritonPath, module, data, batch_size, precision)
     for capability in (80, 90):
         for launch in path.step_launches + path.evaluation.forward:

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from fedrobust.training.paths.fused.cpu.machine import HAS_BF16, specialized
+from fedrobust.training.paths.fused.cpu.path import NumbaPath
 from torch import nn
 
 from fedrobust.models.building import build_model
 from fedrobust.models.state import read_state
-from fedrobust.training.cpu.machine import HAS_BF16, specialized
-from fedrobust.training.cpu.path import NumbaPath
 from tests.helpers import (
     DEVICE,
     assert_matches_textbook,
@@ -27,7 +27,7 @@ from tests.helpers import (
 @pytest.fixture
 def triton_path():
     pytest.importorskip("triton")
-    from fedrobust.training.gpu.path import TritonPath
+    from fedrobust.training.paths.fused.gpu.path import TritonPath
 
     return TritonPath
 
@@ -93,7 +93,7 @@ def test_bf16_on_the_cpu():
 
 def test_half_precision_on_the_gpu(triton_path, monkeypatch):
     if DEVICE == "cpu":  # the interpreter cannot multiply bfloat16
-        monkeypatch.setattr("fedrobust.training.gpu.path.HALF", torch.float16)
+        monkeypatch.setattr("fedrobust.training.paths.fused.gpu.path.HALF", torch.float16)
     module, data = half_precision_case()
     path = build_path(triton_path, module, data, 8, "auto", DEVICE)
     assert_rounded_but_right(path, module, data)
@@ -131,7 +131,7 @@ def test_gpu_kernels_compile_for_sm_80_and_sm_90():
 GENERIC_CPU = """
 import numba.core.codegen
 numba.core.codegen.get_host_cpu_features = lambda: "+avx,+avx512f,+avx512bf16"
-from fedrobust.training.cpu import machine
+from fedrobust.training.paths.fused.cpu import machine
 print(machine.LANES, machine.HAS_BF16)
 """
 

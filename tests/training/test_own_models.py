@@ -5,19 +5,19 @@ import copy
 import numpy as np
 import pytest
 import torch
+from fedrobust.training.paths.fused.cpu.path import NumbaPath
 from scipy import ndimage, stats
 from torch import nn
 from torch.nn import functional
 
 import fedrobust as fr
 from benchmarks.zoo import ZOO, example
+from fedrobust._util.randomness import fold_in, uniform
 from fedrobust.models.state import read_state
-from fedrobust.randomness import fold_in, uniform
 from fedrobust.training import augmentation
-from fedrobust.training.choice import choose_path
-from fedrobust.training.cpu.path import NumbaPath
-from fedrobust.training.loop import LoopPath
-from fedrobust.training.vmapped import VmappedPath
+from fedrobust.training.paths.loop import LoopPath
+from fedrobust.training.paths.select import choose_path
+from fedrobust.training.paths.vmap.path import VmappedPath
 from tests.helpers import (
     DEVICE,
     assert_matches_textbook,
@@ -62,7 +62,10 @@ def test_each_model_learns_and_repeats_whatever_the_global_seed(name):
 @pytest.fixture(params=["loop", "batched", "numba", "triton"])
 def build(request):
     kinds = {"loop": LoopPath, "batched": VmappedPath, "numba": NumbaPath}
-    kind = kinds.get(request.param) or pytest.importorskip("fedrobust.training.gpu.path").TritonPath
+    kind = (
+        kinds.get(request.param)
+        or pytest.importorskip("fedrobust.training.paths.fused.gpu.path").TritonPath
+    )
     device = "cpu" if kind is NumbaPath else DEVICE
     return lambda module, data: build_path(kind, module, data, 8, device=device, cohort=4)
 

@@ -3,17 +3,17 @@
 import numpy as np
 import pytest
 import torch
+from fedrobust.training.paths.fused.cpu.path import NumbaPath
 from torch import nn
 from torch.nn import functional
 
 from fedrobust.models.building import build_model
 from fedrobust.models.state import read_state
-from fedrobust.training.choice import choose_path
-from fedrobust.training.cpu.path import NumbaPath
-from fedrobust.training.graphs import GraphedStep
-from fedrobust.training.loop import LoopPath
+from fedrobust.training.paths.cuda_graphs import GraphedStep
+from fedrobust.training.paths.loop import LoopPath
+from fedrobust.training.paths.select import choose_path
+from fedrobust.training.paths.vmap.path import VmappedPath
 from fedrobust.training.trainer import repeatable_float32
-from fedrobust.training.vmapped import VmappedPath
 from tests.helpers import (
     DEVICE,
     assert_matches_textbook,
@@ -69,8 +69,8 @@ def hooked():
 @pytest.mark.parametrize("kind", [LoopPath, VmappedPath, NumbaPath])
 @pytest.mark.parametrize("name", ["convnet", "linear", "mlp"])
 def test_two_epochs_with_short_batches_and_one_example_users(kind, name, monkeypatch):
-    monkeypatch.setattr("fedrobust.training.vmapped.FEWEST_USERS_ON_CPU", 1)
-    monkeypatch.setattr("fedrobust.training.vmapped.MOST_ACTIVATION_BYTES_ON_CPU", 1 << 30)
+    monkeypatch.setattr("fedrobust.training.paths.vmap.path.FEWEST_USERS_ON_CPU", 1)
+    monkeypatch.setattr("fedrobust.training.paths.vmap.path.MOST_ACTIVATION_BYTES_ON_CPU", 1 << 30)
     module = build_model(name, (1, 28, 28), 62, seed=0)
     # With this seed, no pooling window or ReLU is so near a tie that rounding could tip it.
     data = random_federation([1, 4, 5, 11, 1], (1, 28, 28), 62, seed=21)

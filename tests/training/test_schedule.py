@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from fedrobust.randomness import round_keys, user_keys
+from fedrobust._util.randomness import round_keys, user_keys
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.schedule import shuffled_epochs
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from fedrobust._util.errors import reading
 from fedrobust.data.tables.delimited import Cells
 from fedrobust.data.tables.identifiers import is_unnamed
 from fedrobust.data.tables.names import loose, position_of
-from fedrobust.errors import InputError, reading
+from fedrobust.errors import InputError
 
 
 def joined(tables: Sequence[Cells], paths: Sequence[Path], ignored: Sequence[str]) -> Cells:

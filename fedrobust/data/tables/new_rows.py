@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrobust._util.errors import reading
 from fedrobust.data.schema import Schema
 from fedrobust.data.tables.delimited import Cells
 from fedrobust.data.tables.encoding import encode
@@ -17,7 +18,7 @@ from fedrobust.data.tables.records import cells_in_memory
 from fedrobust.data.tables.summaries import label_columns, summary_rows
 from fedrobust.data.tables.text import WESTERN
 from fedrobust.data.tables.values import Values, decimal_mark
-from fedrobust.errors import InputError, reading
+from fedrobust.errors import InputError
 
 
 def new_rows(raw: Any, schema: Schema) -> NDArray[np.float32]:

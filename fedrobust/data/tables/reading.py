@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrobust._util.errors import reading, require_choice
+from fedrobust._util.terminal import notices
 from fedrobust.data.federation import (
     Federation,
     Indices,
@@ -28,8 +30,7 @@ from fedrobust.data.tables.records import cells_in_memory
 from fedrobust.data.tables.split_column import split_column
 from fedrobust.data.tables.summaries import label_columns, summary_rows
 from fedrobust.data.tables.values import Values, decimal_mark
-from fedrobust.errors import InputError, reading, require_choice
-from fedrobust.terminal import notices
+from fedrobust.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import chardet
 
+from fedrobust._util.memory import usable_memory
+from fedrobust._util.terminal import notices
 from fedrobust.errors import InputError
-from fedrobust.memory import usable_memory
-from fedrobust.terminal import notices
 
 MEMORY_PER_BYTE_OF_TEXT = 8
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")

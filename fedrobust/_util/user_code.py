@@ -1,0 +1,80 @@
+"""Users' own classes and functions, named as `path/to/file.py:name`."""
+
+import re
+import runpy
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedrobust._util.errors import blaming
+from fedrobust.errors import InputError
+
+IN_FILE = re.compile(r"(?P<file>.+?\.py):(?P<name>\w+):?(?P<arguments>.*)")
+_neighbours: dict[str, tuple[Path, bytes]] = {}
+
+
+def load_definition(reference: str) -> Any:
+    """Run the file, and return the class or function of that name."""
+    match = IN_FILE.fullmatch(reference)
+    if not match:
+        raise InputError(f"expected path/to/file.py:name; got {reference!r}")
+    path, name = Path(match["file"]).expanduser(), match["name"]
+    if not path.is_file():
+        raise InputError(f"no such file: {path}")
+    package, root = _package_of(path.resolve())
+    for folder in (path.resolve().parent, root):
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))  # like a script, it may import its neighbours
+    with blaming(str(path)), _fresh_neighbours(root):
+        # The name tells the file's relative imports which package it is in.
+        run_name = f"{package}.<run_path>" if package else None
+        definition = runpy.run_path(str(path), run_name=run_name).get(name)
+    if not callable(definition):
+        raise InputError(f"{path} has no class or function named {name}")
+    return definition
+
+
+@contextmanager
+def _fresh_neighbours(root: Path) -> Iterator[None]:
+    """Have what such files import from their folders imported anew, once any of it is edited."""
+    if any(_content(file) != content for file, content in _neighbours.values()):
+        for name in _neighbours:
+            sys.modules.pop(name, None)
+        _neighbours.clear()
+    known = set(sys.modules)
+    yield
+    for name in set(sys.modules) - known:
+        file = Path(getattr(sys.modules[name], "__file__", None) or "")
+        is_installed = "site-packages" in file.parts or name.partition(".")[0] == "fedrobust"
+        if file.suffix == ".py" and file.is_relative_to(root) and not is_installed:
+            _neighbours[name] = file, _content(file)
+
+
+def _content(file: Path) -> bytes:
+    return file.read_bytes() if file.exists() else b""
+
+
+def _package_of(file: Path) -> tuple[str, Path]:
+    """Return the dotted name of the file's package, if any, and the folder that holds that."""
+    root = file.parent
+    while (root / "__init__.py").exists():
+        root = root.parent
+    if root == file.parent and re.search(rb"^\s*from\s+\.", file.read_bytes(), re.MULTILINE):
+        root = root.parent  # a package needs no __init__.py
+    return ".".join(file.parent.relative_to(root).parts), root
+
+
+def load_loss(reference: str) -> Any:
+    """Return a loss from a file, or by the name of its class in `torch.nn`."""
+    from torch import nn
+
+    if ".py" in reference:
+        loss = load_definition(reference)
+    elif reference.endswith("Loss") and hasattr(nn, reference):
+        loss = getattr(nn, reference)
+    else:
+        raise InputError(f"loss must be FILE.py:NAME or a name such as L1Loss; got {reference!r}")
+    with blaming(reference):
+        return loss() if isinstance(loss, type) else loss

@@ -1,0 +1,81 @@
+"""`fedrobust data`: how many users there are, how large they are, and how much they differ."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
+from numpy.typing import NDArray
+from scipy import sparse
+
+from fedrobust._util.files import replacing
+from fedrobust.data.federation import SPLITS, Federation, Indices
+from fedrobust.data.partition import as_classes
+from fedrobust.data.sources import load
+from fedrobust.errors import InputError
+
+MOST_USERS_DRAWN = 200
+MOST_CLASSES_DRAWN = 100
+
+
+def show(data: str, out: Path | None, **reading: Any) -> None:
+    if out and out.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--out must be a png, svg or pdf file; got {out}")
+    federation = load(data, **{key: value for key, value in reading.items() if value is not None})
+    classes = as_classes(federation.labels)
+    skews = label_skews(federation.sizes, classes)
+    by_chance = label_skews(federation.sizes, np.random.default_rng(0).permutation(classes))
+    sizes = np.percentile(federation.sizes, [0, 10, 50, 90, 100], method="nearest")
+    print(repr(federation))
+    print("examples a user: least {:,}, p10 {:,}, median {:,}, p90 {:,}, most {:,}".format(*sizes))
+    print(
+        f"label skew: mean {skews.mean():.3f}, p90 {np.percentile(skews, 90):.3f}; "
+        f"{by_chance.mean():.3f} if examples were dealt at random\n"
+        "  (the total variation between a user's labels and everyone's, from 0 to 1)"
+    )
+    if federation.splits is not None:
+        counts = zip(np.bincount(federation.splits, minlength=len(SPLITS)), SPLITS, strict=True)
+        print("its own split:", ", ".join(f"{count:,} {name}" for count, name in counts if count))
+    print(f"one example's shape: {federation.example_shape}")
+    if federation.schema:
+        print("columns:", *federation.schema.described(), sep="\n  ")
+    path = out or Path(f"{federation.name}-users.png")
+    with replacing(path) as scratch:
+        _draw(federation, classes, skews, scratch)
+    print(f"Wrote {path}")
+
+
+def label_skews(sizes: Indices, classes: Indices) -> NDArray[np.float64]:
+    shares = _shares(sizes, classes)
+    shares.data = np.minimum(shares.data, (np.bincount(classes) / len(classes))[shares.indices])
+    return 1 - shares.sum(axis=1)
+
+
+def _shares(sizes: Indices, classes: Indices) -> Any:
+    """Return each user's mix of classes, one sparse row each."""
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    return sparse.coo_array((1 / sizes[owners], (owners, classes))).tocsr()
+
+
+@rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False})
+def _draw(data: Federation, classes: Indices, skews: NDArray[np.float64], path: Path) -> None:
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    by_size, by_skew, mixes = figure.subplots(1, 3)
+    low, high = data.sizes.min(), data.sizes.max() + 1
+    by_size.hist(data.sizes, np.geomspace(low, high, 31) if high > 30 * low else 30)
+    by_size.set(xlabel="examples", ylabel="users", xscale="log" if high > 30 * low else "linear")
+    if high > 30 * low:
+        by_size.xaxis.set_major_formatter(LogFormatter())
+    by_skew.hist(skews, 30, range=(0, 1), color="C1")
+    by_skew.set(xlabel="label skew", ylabel="users")
+    ranks = np.linspace(0, len(skews) - 1, min(len(skews), MOST_USERS_DRAWN)).astype(int)
+    shares = _shares(data.sizes, classes)[skews.argsort()[ranks]][:, :MOST_CLASSES_DRAWN]
+    image = mixes.imshow(shares.toarray().T, aspect="auto", cmap="Blues", interpolation="nearest")
+    mixes.set(xlabel="users, from least to most skewed", xticks=[])
+    mixes.set(ylabel="class" if data.classes else "decile of the target")
+    mixes.yaxis.get_major_locator().set_params(integer=True)
+    figure.colorbar(image, label="share of the user's examples")
+    figure.suptitle(repr(data))
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,1 @@
+"""Flower's own strategies and apps here, and our rules in ordinary Flower apps."""

@@ -1,0 +1,1 @@
+"""What is measured of a model, and summaries of it over users."""

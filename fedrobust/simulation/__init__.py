@@ -1,0 +1,1 @@
+"""From a call of `simulate` or `sweep` to finished runs."""

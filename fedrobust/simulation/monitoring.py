@@ -1,0 +1,103 @@
+"""What watches a run between rounds: evaluation, early stopping, averaging and divergence."""
+
+import math
+
+import numpy as np
+
+from fedrobust._util.arrays import Arrays, joined, section
+from fedrobust._util.randomness import Purpose, generator
+from fedrobust.data.split import TEST, VALIDATION
+from fedrobust.errors import DivergedError
+from fedrobust.flower.participants import Participants
+from fedrobust.flower.protocol import encode
+from fedrobust.metrics.summary import error_statistics
+from fedrobust.models.state import ModelState
+from fedrobust.results.history import History
+
+MOST_FAILED_ROUNDS = 5
+ROUNDS_BETWEEN_VALIDATIONS = 10
+# Unless asked for more, the curve comes from a sample, and costs about a twentieth of training.
+USERS_SAMPLED = 100
+USERS_TRAINED_PER_USER_SCORED = 8
+MOST_POINTS = 20
+
+
+class Monitor:
+    """Follows the held-out error, and keeps the model that the run should end with."""
+
+    def __init__(self, participants: Participants, saved: Arrays) -> None:
+        self._participants, self._settings = participants, (settings := participants.settings)
+        self._name = VALIDATION if len(participants.sides[VALIDATION].users) else TEST
+        self._side = participants.sides[self._name]
+        self._cohort = settings.users_per_round or len(participants.training.users)
+        self._every = settings.evaluate_every or ROUNDS_BETWEEN_VALIDATIONS
+        if not (settings.evaluate_every or settings.patience):
+            order = generator(settings.seed, Purpose.MONITORING).permutation(len(self._side.users))
+            self._side = self._side.select(np.sort(order[:USERS_SAMPLED]))
+            affordable = USERS_TRAINED_PER_USER_SCORED * len(self._side.users) / self._cohort
+            self._every = math.ceil(max(affordable, settings.rounds / MOST_POINTS))
+        self._sum, self._best = section(saved, "sum"), section(saved, "best")
+
+    def save(self) -> Arrays:
+        return joined(sum=self._sum, best=self._best)
+
+    def needs_model(self, round: int) -> bool:
+        return self._averages(round) or self._evaluates(round)
+
+    def observe(self, round: int, model: ModelState) -> dict[str, float]:
+        """Take note of a round's model, and return its statistics if they are due."""
+        if self._averages(round):
+            for name, value in (model._asdict() | {"count": 1}).items():
+                self._sum[name] = self._sum.get(name, 0) + np.asarray(value, np.float64)
+        if not self._evaluates(round):
+            return {}
+        model = self._averaged(model)
+        scores = self._participants.score(encode(**model._asdict()), self._side, round)
+        statistics = error_statistics(scores.errors)
+        watched = statistics[self._settings.stop_on]
+        if self._settings.patience and watched < self._best.get("value", math.inf):
+            self._best = model._asdict() | {"value": np.array(watched), "round": np.array(round)}
+        return {f"{self._name}_{name}": value for name, value in statistics.items()}
+
+    def is_out_of_patience(self, round: int) -> bool:
+        patience = self._settings.patience or math.inf
+        return bool(round - self._best.get("round", 0) >= patience * self._every)
+
+    @property
+    def best_round(self) -> int | None:
+        return int(self._best["round"]) if self._best else None
+
+    def final_model(self, last: ModelState) -> ModelState:
+        if self._best:
+            return ModelState._make(self._best[name] for name in ModelState._fields)
+        return self._averaged(last)
+
+    def require_progress(self, history: History) -> None:
+        """Stop a run in which most users, or all who were to train, fail round after round."""
+        window = min(MOST_FAILED_ROUNDS, self._settings.rounds)
+        recent = zip(
+            *(history[key][-window:] for key in ("users_failed", "users_trained")), strict=True
+        )
+        bad = (2 * failed > self._cohort or (failed and not trained) for failed, trained in recent)
+        if len(history) >= window and all(bad):
+            raise diverged(len(history))
+
+    def _averages(self, round: int) -> bool:
+        return round > self._settings.rounds * (1 - self._settings.average_last)
+
+    def _evaluates(self, round: int) -> bool:
+        last = round == self._settings.rounds and round > self._every
+        return round % self._every == 0 or (last and not self._settings.patience)
+
+    def _averaged(self, model: ModelState) -> ModelState:
+        if not self._sum:
+            return model
+        parameters, buffers = (self._sum[name] / self._sum["count"] for name in ModelState._fields)
+        return ModelState(parameters.astype(np.float32), buffers)
+
+
+def diverged(round: int) -> DivergedError:
+    return DivergedError(
+        f"training diverged: by round {round}, users' losses or updates were NaN, infinite "
+        "or huge. Lower the learning rate, clip the gradients, or scale the features"
+    )

@@ -1,0 +1,103 @@
+"""Refuses a setting, objective or attack that does not suit the data, the model or the loss."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedrobust._util.errors import first_line
+from fedrobust._util.randomness import user_keys
+from fedrobust._util.seeding import seeded_globals
+from fedrobust.data.federation import Federation
+from fedrobust.data.split import split_data
+from fedrobust.errors import InputError
+from fedrobust.models.building import has_channels_last
+from fedrobust.models.copying import copied
+from fedrobust.models.loss import Loss
+from fedrobust.objectives import FiniteMax, Renyi, Trades, Wasserstein
+from fedrobust.objectives.base import probing, slope
+from fedrobust.objectives.catalog import parse_attack, parse_objective
+from fedrobust.results.predictor import Interface
+from fedrobust.settings import Settings
+from fedrobust.simulation.plan import Run
+from fedrobust.simulation.prepare import Prepared
+from fedrobust.training.examples import MOST_CLASSES_PROBED
+
+
+def check_suitability(prepared: Prepared, runs: list[Run], attacks: Sequence[str]) -> None:
+    shape = prepared.data.example_shape
+    if any(run.settings.augment for run in runs) and (len(shape) != 3 or has_channels_last(shape)):
+        raise InputError(
+            f"augment needs images of shape (channels, height, width); the examples have {shape}"
+        )
+    if prepared.match.loss.ignored:
+        for settings in {run.settings.seed: run.settings for run in runs}.values():
+            _require_counted_rows(prepared.data, prepared.match.loss, settings)
+    _check_objectives(prepared, runs, attacks)
+
+
+def _require_counted_rows(data: Federation, loss: Loss, settings: Settings) -> None:
+    for name, side in split_data(data, settings).items():
+        rows, sizes = side.portion.rows(data, side.users, user_keys(data.users[side.users]))
+        counted = np.repeat(side.users, sizes)[loss.counts(data.labels[rows])]
+        if len(without := np.setdiff1d(side.users, counted)):
+            raise InputError(
+                f"the loss ignores all the {name} examples of user {data.users[without[0]]}, who "
+                "therefore has no loss and no error; leave that user, or the ignored rows, out"
+            )
+
+
+def _check_objectives(prepared: Prepared, runs: list[Run], attacks: Sequence[str]) -> None:
+    data, interface = prepared.data, prepared.interface
+    module, loss = prepared.match.module, prepared.match.loss
+    chosen = {text: parse_objective(text) for run in runs if (text := run.settings.objective)}
+    for text, part in (*chosen.items(), *((text, parse_attack(text)) for text in attacks)):
+        if isinstance(part, FiniteMax | Trades | Renyi) and (
+            (interface.threshold and loss.threshold) or not data.classes
+        ):
+            raise InputError(f"{text} needs a classifier that returns logits")
+        if isinstance(part, Renyi):
+            if data.groups is None:
+                raise InputError(
+                    f"{text} needs a sensitive attribute: load the data with --sensitive"
+                )
+        elif interface.tokens:
+            raise InputError(f"{text} perturbs the inputs, which cannot be done to tokens")
+        else:
+            _require_input_gradients(text, module, interface)
+            if loss.is_default:
+                continue
+            try:
+                is_a_mean = _is_a_mean(module, loss.to(torch.device("cpu")), interface)
+            except Exception as error:
+                raise InputError(
+                    f"{text} needs each example's loss, from torch.vmap: {first_line(error)}"
+                ) from error
+            if isinstance(part, Wasserstein) and not is_a_mean:
+                raise InputError(f"{text} needs a loss that is a plain mean, without class weights")
+
+
+def _require_input_gradients(text: str, module: nn.Module, interface: Interface) -> None:
+    module, inputs = copied(module), torch.zeros(2, *interface.shape)
+    try:
+        with seeded_globals(0), probing(module):
+            slope(module, inputs)
+    except Exception as error:
+        raise InputError(
+            f"{text} needs the gradient of the model's outputs by its inputs: {first_line(error)}"
+        ) from error
+
+
+@torch.no_grad()
+def _is_a_mean(module: nn.Module, loss: Loss, interface: Interface) -> bool:
+    count = min(max(interface.classes, 4), MOST_CLASSES_PROBED)
+    inputs = torch.randn(count, *interface.shape, generator=torch.Generator().manual_seed(0))
+    targets = (
+        torch.arange(count) % interface.classes
+        if interface.classes
+        else torch.linspace(0, 1, count)
+    )
+    module = copied(module)
+    module.eval()
+    return loss.is_a_mean(module(inputs), targets)

@@ -1,0 +1,1 @@
+"""The ways in which a node can train a cohort. `select.py` picks one."""

@@ -1,0 +1,102 @@
+"""What every training path is given, and what it must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fedrobust.models.behaviour import Behaviour
+from fedrobust.models.copying import copied_with
+from fedrobust.models.loss import Loss, with_batch_axis
+from fedrobust.models.state import ModelState, write_state
+from fedrobust.objectives.base import Objective
+from fedrobust.training.examples import Examples
+from fedrobust.training.requests import CohortUpdate
+from fedrobust.training.schedule import Schedule
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+class UnsupportedError(Exception):
+    """This path cannot train this model here. The message says why."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What stays fixed while a path lives, so that it can allocate and compile once."""
+
+    module: nn.Module
+    examples: Examples
+    batch_size: int
+    largest_cohort: int
+    precision: str
+    loss: Loss = field(default_factory=Loss)
+    objective: Objective | None = None
+    behaviour: Behaviour | None = None
+
+
+class _NoDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.lstm and not torch.is_tensor(args[1]):
+            args = (*args[:5], 0.0, *args[6:])
+        return args[0] if func is nn.functional.dropout else func(*args, **kwargs or {})
+
+
+class TrainingPath(ABC):
+    name: str
+
+    def __init__(self, workload: Workload) -> None:
+        self.examples, self.device = workload.examples, workload.examples.device
+        self.batch_size = workload.batch_size
+        self.precision = "bf16" if workload.precision == "bf16" else "float32"
+        self._workload = workload
+        self._copy_model()
+
+    def _copy_model(self) -> None:
+        """Work on a copy, so that a path that fails halfway leaves the model whole for the next."""
+        self.module, loss = copied_with(self._workload.module, self._workload.loss)
+        self.module.to(self.device)
+        if loss is not self._workload.loss and isinstance(loss.function, nn.Module):
+            loss.function.to(self.device)  # in place, since it holds the module
+        self.loss = loss.to(self.device)
+        for part in self.module.modules():
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+                part.sparse = False  # the same step, and every local option can take it
+
+    @abstractmethod
+    def train(
+        self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64] | None
+    ) -> CohortUpdate:
+        """Run each user's steps from `state`, and add up the changes if there are weights."""
+
+    def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Yield the model's outputs for consecutive runs of rows, each valid until the next."""
+        write_state(self.module, state)
+        self.module.eval()
+        for chunk in rows.split(128 if self.device.type == "cpu" else 4096):
+            with torch.no_grad(), self.autocast():
+                logits = self.module(self.examples.inputs(chunk))
+            yield with_batch_axis(logits, len(chunk)).float()
+
+    def without_dropout(self) -> AbstractContextManager[object]:
+        """Paths draw their masks differently, so they can only be compared without."""
+        return _NoDropout()
+
+    def autocast(self) -> AbstractContextManager[object]:
+        enabled = self.precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
+
+
+@contextmanager
+def own_generator(device: torch.device) -> Iterator[torch.Generator]:
+    """Lend the generator that dropout draws from, and put its state back afterwards."""
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        yield torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator

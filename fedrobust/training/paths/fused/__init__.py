@@ -1,0 +1,1 @@
+"""Hand-written kernels for chains of convolutions and linear layers."""

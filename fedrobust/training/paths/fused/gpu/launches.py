@@ -1,0 +1,173 @@
+"""Turns a chain of blocks into buffers, tile sizes and a list of kernel launches."""
+
+from typing import Any, NamedTuple
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from fedrobust.training.paths.fused.blocks import Block
+from fedrobust.training.paths.fused.gpu import kernels
+from fedrobust.training.paths.fused.path import ALIGNMENT, PlacedBlock
+
+# A small filter over a large image is one tile with a long sum. Splitting it fills the card.
+POSITIONS_PER_SPLIT = 1024
+PROGRAMS_PER_USER = 16
+# Stated, so that speed and rounding do not follow Triton's default.
+COMPILER_OPTIONS = {"enable_fp_fusion": True}
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    tiles: tuple[int, int]
+    arguments: tuple[torch.Tensor, ...]
+    constants: dict[str, int]
+
+    def run(self, users: int, first_tiles: int | None = None) -> None:
+        grid = (first_tiles or self.tiles[0], self.tiles[1], users)
+        self.kernel[grid](*self.arguments, **self.constants, **COMPILER_OPTIONS)
+
+
+class Network:
+    """A chain of blocks for a fixed number of users and examples.
+
+    Args:
+        weights: One row of float32 parameters per user.
+        operands: The same in the precision of the matrix products. May be `weights` itself.
+    """
+
+    def __init__(
+        self,
+        chain: list[PlacedBlock],
+        weights: torch.Tensor,
+        operands: torch.Tensor,
+        batch_size: int,
+        training: bool,
+    ) -> None:
+        self._chain, self._weights, self._operands = chain, weights, operands
+        self._batch_size = batch_size
+        # Float32 tiles are half as deep, to fit the same shared memory and registers.
+        self._depth = 128 // operands.element_size()
+        blocks = [placed.block for placed in chain]
+        self.rates = self._buffer(1, torch.float32)
+        self.activations = [self._buffer(block.input_size, operands.dtype) for block in blocks]
+        self.activations.append(self._buffer(blocks[-1].outputs, torch.float32))
+        self._winners = [
+            self._buffer(block.output_size if training else 1, torch.int8) for block in blocks
+        ]
+        self.forward = [self._forward(index, training) for index in range(len(chain))]
+
+    def backward(self, rows: torch.Tensor, labels: torch.Tensor, classes: int) -> list[Launch]:
+        """Return the launches that follow `forward` in a training step."""
+        blocks = [placed.block for placed in self._chain]
+        gradients = [
+            self._buffer(block.output_size * block.pool**2, self._operands.dtype)
+            for block in blocks
+        ]
+        width = next_power_of_2(blocks[-1].outputs)
+        examples = min(16, cdiv(4096, width))
+        launches = [
+            Launch(
+                kernels.loss_gradient,
+                (cdiv(self._batch_size, examples), 1),
+                (self.rates, rows, labels, self.activations[-1], self._winners[-1], gradients[-1]),
+                {"B": self._batch_size, "O": blocks[-1].outputs, "CLASSES": classes}
+                | {"TB": examples, "TO": width},
+            )
+        ]
+        for index in reversed(range(len(blocks))):
+            if index:  # first, while the weights are still those of the forward pass
+                launches.append(self._input_gradient(index, gradients[index], gradients[index - 1]))
+            launches += self._weight_step(index, gradients[index])
+        return launches
+
+    def _forward(self, index: int, training: bool) -> Launch:
+        block = self._chain[index].block
+        places = next_power_of_2(block.pool**2)
+        windows = self._batch_size * block.out_height * block.out_width
+        rows = _tile(windows * places, 2 * self._depth)
+        tiles = {
+            "TWINDOWS": rows // places,
+            "TPLACES": places,
+            "TK": _tile(block.patch_size, self._depth // 2 if rows > 32 else 2 * self._depth),
+            "TO": _tile(block.outputs, 64),
+        }
+        inputs, outputs = self.activations[index : index + 2]
+        return Launch(
+            kernels.forward,
+            (cdiv(windows, tiles["TWINDOWS"]), cdiv(block.outputs, tiles["TO"])),
+            (self.rates, inputs, *self._parameters(index), outputs, self._winners[index]),
+            self._sizes(block) | tiles | {"RELU": block.relu, "TRAINING": training},
+        )
+
+    def _input_gradient(self, index: int, gradients: torch.Tensor, earlier: torch.Tensor) -> Launch:
+        block, before = self._chain[index].block, self._chain[index - 1].block
+        positions = self._batch_size * block.height * block.width
+        tiles = {
+            "TM": _tile(positions, 2 * self._depth),
+            "TI": _tile(block.channels, 64),
+            "TO": _tile(block.outputs, self._depth),
+        }
+        unpooling = {
+            "O_BEFORE": before.outputs,
+            "OW_BEFORE": before.out_width,
+            "P_BEFORE": before.pool,
+        }
+        return Launch(
+            kernels.input_gradient,
+            (cdiv(positions, tiles["TM"]), cdiv(block.channels, tiles["TI"])),
+            (self.rates, gradients, self._parameters(index)[1], self._winners[index - 1], earlier),
+            self._sizes(block) | tiles | unpooling,
+        )
+
+    def _weight_step(self, index: int, gradients: torch.Tensor) -> list[Launch]:
+        block = self._chain[index].block
+        positions = self._batch_size * block.out_height * block.out_width * block.pool**2
+        bias_apart = block.bias and block.channels % ALIGNMENT == 0
+        rows = block.patch_size + block.bias - bias_apart
+        tiles = {
+            "TM": _tile(positions, self._depth),
+            "TK": _tile(rows, 2 * self._depth if block.channels % ALIGNMENT == 0 else 32),
+            "TO": _tile(block.outputs, 64),
+        }
+        programs = (cdiv(rows, tiles["TK"]) + bias_apart) * cdiv(block.outputs, tiles["TO"])
+        splits = max(1, min(positions // POSITIONS_PER_SPLIT, PROGRAMS_PER_USER // programs))
+        size = (block.patch_size + block.bias) * block.outputs
+        partials = self._weights.new_zeros(len(self._weights), splits * size if splits > 1 else 1)
+        options = {"BIAS": int(block.bias), "BIAS_APART": int(bias_apart), "SPLITS": splits}
+        step = Launch(
+            kernels.weight_step,
+            (programs, splits),
+            (self.rates, self.activations[index], gradients, *self._parameters(index), partials),
+            self._sizes(block) | tiles | options,
+        )
+        finish = Launch(
+            kernels.finish_step,
+            (cdiv(size, 256), 1),
+            (self.rates, partials, *self._parameters(index)),
+            {"B": self._batch_size, "ROW": self._weights.shape[1]}
+            | {"SIZE": size, "SPLITS": splits, "T": 256},
+        )
+        return [step, finish] if splits > 1 else [step]
+
+    def _parameters(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        start = self._chain[index].weights_at
+        return self._weights[:, start:], self._operands[:, start:]
+
+    def _sizes(self, block: Block) -> dict[str, int]:
+        return {
+            "B": self._batch_size, "ROW": self._weights.shape[1],
+            "H": block.height, "W": block.width, "I": block.channels, "O": block.outputs,
+            "KH": block.kernel_height, "KW": block.kernel_width,
+            "PH": block.pad_height, "PW": block.pad_width,
+            "P": block.pool, "OH": block.out_height, "OW": block.out_width,
+        }  # fmt: skip
+
+    def _buffer(self, per_example: int, dtype: torch.dtype) -> torch.Tensor:
+        return self._weights.new_zeros(
+            len(self._weights), self._batch_size, per_example, dtype=dtype
+        )
+
+
+def _tile(size: int, largest: int) -> int:
+    """Return a power of two that covers `size` if it can. Tensor cores need at least 16."""
+    return int(max(16, min(next_power_of_2(size), largest)))

@@ -1,0 +1,85 @@
+"""Runs a chain of blocks on the Triton kernels, with as many users at once as the card holds."""
+
+from collections.abc import Iterator
+
+import torch
+
+from fedrobust.models.state import ModelState
+from fedrobust.training.paths.base import UnsupportedError, Workload
+from fedrobust.training.paths.batched import GPU_BYTES_PER_GROUP, Workspace, group_size
+from fedrobust.training.paths.cuda_graphs import GraphedStep
+from fedrobust.training.paths.fused.gpu.launches import Network
+from fedrobust.training.paths.fused.path import ALIGNMENT, FusedPath
+
+HALF = torch.bfloat16
+MOST_CLASSES = 16_384
+BYTES_PER_EVALUATION = 256 << 20
+MOST_EXAMPLES_PER_EVALUATION = 32_768
+
+
+class TritonPath(FusedPath):
+    name = "fused GPU kernels"
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload, conv_multiple=ALIGNMENT)
+        if self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) < (8, 0):
+            raise UnsupportedError("the GPU's compute capability is below 8.0")
+        self.precision = "float32" if workload.precision == "float32" else "bf16"
+        dtype = torch.float32 if self.precision == "float32" else HALF
+        numbers = sum(
+            placed.block.input_size + placed.block.output_size * (1 + placed.block.pool**2)
+            for placed in self.chain
+        )
+        if workload.batch_size * numbers >= 2**31 or self.classes > MOST_CLASSES:
+            raise UnsupportedError("the batch or the number of classes is too large for them")
+
+        per_user = 6 * self.row_size + dtype.itemsize * workload.batch_size * numbers
+        capacity = group_size(GPU_BYTES_PER_GROUP, per_user, workload.largest_cohort)
+        self._weights = torch.zeros(capacity, self.row_size, device=self.device)
+        self._operands = self._weights.to(dtype)
+        self._training = Network(
+            self.chain, self._weights, self._operands, workload.batch_size, True
+        )
+        self._rows = torch.zeros_like(self._training.rates[..., 0], dtype=torch.int64)
+        self.step_launches = self._training.forward + self._training.backward(
+            self._rows, self.examples.labels, self.classes
+        )
+        step = GraphedStep(self._step, capacity, workload.batch_size, self.device)
+        self.workspaces = [Workspace(self._weights, step)]
+
+        # Evaluation is one user with a large batch, who borrows the first row of parameters.
+        per_example = dtype.itemsize * sum(placed.block.input_size for placed in self.chain)
+        self._chunk = max(1, min(BYTES_PER_EVALUATION // per_example, MOST_EXAMPLES_PER_EVALUATION))
+        self.evaluation = Network(
+            self.chain, self._weights[:1], self._operands[:1], self._chunk, False
+        )
+        self.evaluation.rates.fill_(1)
+
+    def overwrite(self, parameters: torch.Tensor, values: torch.Tensor) -> None:
+        super().overwrite(parameters, values)
+        self._operands[: len(parameters)] = values
+
+    def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+        self.overwrite(self._weights[:1], self.pack(self._on_device(state.parameters)))
+        for chunk in rows.split(self._chunk):
+            self._gather(chunk[None], self.evaluation)
+            for launch in self.evaluation.forward:
+                launch.run(1, first_tiles=-(-launch.tiles[0] * len(chunk) // self._chunk))
+            yield self.evaluation.activations[-1][0, : len(chunk), : self.classes]
+
+    def _step(self, rows: torch.Tensor, rates: torch.Tensor) -> None:
+        users = len(rows)
+        self._rows[:users] = rows
+        self._training.rates[:users, :, 0] = rates
+        self._gather(rows, self._training)
+        for launch in self.step_launches:
+            launch.run(users)
+
+    def _gather(self, rows: torch.Tensor, network: Network) -> None:
+        first = self.chain[0].block
+        target = network.activations[0][: rows.shape[0], : rows.shape[1]]
+        if first.is_linear:
+            target = target.unflatten(2, self.examples.shape)
+        else:
+            target = target.unflatten(2, (first.height, first.width, first.channels)).movedim(4, 2)
+        self.examples.inputs(rows, out=target)

@@ -1,0 +1,133 @@
+"""Reads a chain of blocks from what a model's `forward` does, whatever its class is called."""
+
+import math
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn import functional
+
+from fedrobust._util.errors import first_line
+from fedrobust.models.state import trainable
+from fedrobust.training.paths.base import UnsupportedError
+from fedrobust.training.paths.fused.blocks import Block, Layer
+
+LARGEST_POOL = 4
+_RELUS = {nn.ReLU, functional.relu, torch.relu, "relu"}
+_POOLS = {nn.MaxPool2d, functional.max_pool2d, torch.max_pool2d}
+_RESHAPES = {nn.Flatten, torch.flatten, torch.reshape, "flatten", "view", "reshape"}
+_SHAPE_QUERIES = {getattr, operator.getitem, "size"}
+_POOL_DEFAULTS = {"kernel_size": 0, "stride": None, "padding": 0, "dilation": 1, "ceil_mode": False}
+_PROBE_EXAMPLES = 3
+
+
+def trace_layers(module: nn.Module, example: torch.Tensor) -> list[Layer]:
+    """Return the model's layers, or raise `UnsupportedError` naming what stands in the way."""
+    if any(
+        part._forward_hooks
+        or part._forward_pre_hooks
+        or part._backward_hooks
+        or part._backward_pre_hooks
+        for part in module.modules()
+    ):
+        raise UnsupportedError("the model has hooks")
+    if type(module) is nn.Linear:
+        return [replace(layer, source="") for layer in trace_layers(nn.Sequential(module), example)]
+    layers = _trace(module.train(), example)
+    if layers != _trace(module.eval(), example):
+        raise UnsupportedError("the model differs between training and evaluation")
+    used = [
+        f"{layer.source}.{kind}"
+        for layer in layers
+        for kind in ("weight", "bias")[: 1 + layer.block.bias]
+    ]
+    if sorted(used) != sorted(trainable(module)):
+        raise UnsupportedError("the model has frozen, tied or unused parameters")
+    if not layers[-1].block.is_linear:
+        raise UnsupportedError("the last layer is not linear")
+    return layers
+
+
+def _trace(module: nn.Module, example: torch.Tensor) -> list[Layer]:
+    try:
+        reader = _ChainReader(fx.symbolic_trace(module))
+    except Exception as error:
+        raise UnsupportedError(f"forward cannot be traced: {first_line(error)}") from error
+    with torch.no_grad():
+        reader.run(example.expand(_PROBE_EXAMPLES, *example.shape).contiguous())
+    return reader.layers
+
+
+class _ChainReader(fx.Interpreter):
+    """Runs the traced graph once, folding each operation into the chain."""
+
+    def __init__(self, traced: fx.GraphModule) -> None:
+        super().__init__(traced)
+        self.extra_traceback = False
+        self.layers: list[Layer] = []
+        self._tip: fx.Node | None = None
+
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        part = self.fetch_attr(str(n.target)) if n.op == "call_module" else None
+        operation = n.target if part is None else type(part)
+        label = getattr(operation, "__name__", operation)
+        if operation in _SHAPE_QUERIES and not isinstance(result, torch.Tensor):
+            return result
+        if n.op == "placeholder":
+            self._tip = self._tip or n
+            return result
+        if not n.args or n.args[0] is not self._tip:
+            raise UnsupportedError(f"{label} is not part of a single chain of layers")
+        args, kwargs = self.fetch_args_kwargs_from_env(n)
+        shape = args[0].shape[1:]
+        if operation is nn.Conv2d:
+            self.layers.append(Layer(_convolution(part, shape), str(n.target)))
+        elif operation is nn.Linear and part is not None and len(shape) == 1:
+            block = Block(1, 1, shape[0], part.out_features, bias=part.bias is not None)
+            self.layers.append(Layer(block, str(n.target)))
+        elif operation in _RELUS and self.layers:
+            # A ReLU commutes with max-pooling and reshaping, so its place in the block is free.
+            self._amend(relu=True)
+        elif operation in _POOLS and self.layers and self.layers[-1].block.pool == 1:
+            given = dict(zip(_POOL_DEFAULTS, args[1:], strict=False)) | kwargs
+            self._amend(pool=_pool_size(_POOL_DEFAULTS | (vars(part) if part else given)))
+        elif operation in _RESHAPES and result.shape == (_PROBE_EXAMPLES, math.prod(shape)):
+            pass
+        elif n.op != "output" and operation is not nn.Identity:
+            raise UnsupportedError(f"no kernel for {label} in this position")
+        self._tip = n
+        return result
+
+    def _amend(self, **changes: Any) -> None:
+        last = self.layers[-1]
+        self.layers[-1] = replace(last, block=replace(last.block, **changes))
+
+
+def _convolution(conv: Any, shape: torch.Size) -> Block:
+    plain = conv.stride == conv.dilation == (1, 1) and conv.groups == 1
+    if not plain or conv.padding_mode != "zeros" or len(shape) != 3:
+        raise UnsupportedError("a convolution has a stride, dilation, groups or non-zero padding")
+    left, right, top, bottom = conv._reversed_padding_repeated_twice
+    if (left, top) != (right, bottom):
+        raise UnsupportedError("a convolution pads one side more than the other")
+    channels, height, width = shape
+    rows, columns = conv.kernel_size
+    return Block(
+        height, width, channels, conv.out_channels, rows, columns, top, left,
+        bias=conv.bias is not None,
+    )  # fmt: skip
+
+
+def _pool_size(options: dict[str, Any]) -> int:
+    def sides(name: str) -> set[int]:
+        value = options[name]
+        return {value} if isinstance(value, int) else set(value or ())
+
+    size, *other_sides = sides("kernel_size") | sides("stride")
+    plain = sides("padding") == {0} and sides("dilation") == {1} and not options["ceil_mode"]
+    if other_sides or not plain or size > LARGEST_POOL:
+        raise UnsupportedError(f"pooling must tile the image in squares of up to {LARGEST_POOL}")
+    return size

@@ -1,0 +1,1 @@
+"""Many users at once, for any model that `torch.vmap` can run."""

@@ -1,0 +1,44 @@
+"""What a server asks of a node's trainer, and what it gets back."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedrobust.models.state import ModelState
+
+
+class Plan(NamedTuple):
+    """What stays the same throughout a run, and decides the shapes that a path is built for."""
+
+    batch_size: int
+    largest_cohort: int
+    epochs: int = 1
+    augment: float = 0.0
+    objective: str = ""
+
+
+class LocalWork(NamedTuple):
+    """What the server asks of every user in one round. No `max_steps` means no cap."""
+
+    seed: int
+    round: int
+    max_steps: int = 0
+    stragglers: float = 0.0
+
+
+class Scores(NamedTuple):
+    """Each user's mean loss, and their error rate or mean absolute error."""
+
+    losses: NDArray[np.float64]
+    errors: NDArray[np.float64]
+
+
+class CohortUpdate(NamedTuple):
+    """The weighted sum of users' changes to the model, or else one row of changes per user.
+
+    Users whose change is not finite are marked as failed, and count as zeros.
+    """
+
+    change: ModelState
+    failed: NDArray[np.bool_]
