@@ -25,12 +25,12 @@ SHAPES = ((60, 10, "users"), (6, 20, "within"), (40, 40, "users"))
 
 @dataclass
 class Lucky(fr.Aggregator):
-    luck: int
+    draw: int
     needs_losses = False
 
     def weights(self, cohort: fr.Cohort) -> np.ndarray:
         of_seed_and_round = np.random.randint(2**31)  # noqa: NPY002
-        random = np.random.default_rng([self.luck, of_seed_and_round])
+        random = np.random.default_rng([self.draw, of_seed_and_round])
         return random.permutation(len(cohort.users)) < 3
 
 

@@ -16,7 +16,7 @@ from fedrobust.runtime.placement import resolve_device
 from fedrobust.simulation.prepare import prepare
 from fedrobust.training.trainer import Trainer, TrainerSetup
 
-FEWEST_EXAMPLES_SUMMED = 5
+MIN_EXAMPLES_SUMMED = 5
 
 
 @lru_cache(maxsize=8)
@@ -49,4 +49,4 @@ def trainer_for(context: Context) -> Trainer:
     )
 
 
-app = client_app(trainer_for, FEWEST_EXAMPLES_SUMMED)
+app = client_app(trainer_for, MIN_EXAMPLES_SUMMED)

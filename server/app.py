@@ -18,7 +18,7 @@ from fedrobust.models.matching import Match, Sample, match
 from fedrobust.results.environment import versions
 from fedrobust.results.folder import RunFolder
 from fedrobust.results.identity import model_code
-from fedrobust.results.predictor import Interface
+from fedrobust.results.predictor import ModelSignature
 from fedrobust.settings import Settings
 from fedrobust.simulation.format1 import is_format_1, with_old_defaults
 from fedrobust.simulation.plan import plan_runs, with_cohort
@@ -49,7 +49,7 @@ def main(grid: Grid, context: Context) -> None:
         code = None if is_built_in(model) else model_code(model, module)
         module = reseeded(module, drawn)
         pixels = nodes.scaling_kind.inputs == PIXELS
-        interface = Interface(shape, config["classes"], pixels, threshold=threshold)
+        interface = ModelSignature(shape, config["classes"], pixels, threshold=threshold)
         if is_format_1(folder.begun):
             run = with_old_defaults(run)
         shared = {"dataset": nodes.dataset, "data_fingerprint": nodes.fingerprint}

@@ -15,7 +15,7 @@ MODES = torch.cartesian_prod(*[torch.arange(-4.0, 5, 2)] * 2)
 SPREAD, REGULARIZATION = 0.05, 0.1
 BATCH_SIZE, WIDTH, SAMPLES = 400, 128, 10_000
 # A mode is covered if it has a quarter of its fair share within three standard deviations.
-FEWEST_NEAR_A_MODE = SAMPLES / len(MODES) / 4
+MIN_NEAR_A_MODE = SAMPLES / len(MODES) / 4
 
 
 def real(count: int) -> Tensor:
@@ -47,11 +47,11 @@ def experiment(flags: argparse.Namespace) -> Findings:
         panel.set(title=name, aspect=1, xlim=(-5, 5), ylim=(-5, 5))
     row = [
         f"{steps:,}",
-        f"{int((near >= FEWEST_NEAR_A_MODE).sum())} of 25",
+        f"{int((near >= MIN_NEAR_A_MODE).sum())} of 25",
         f"{near.sum() / SAMPLES:.1%}",
     ]
     note = (
-        f"A mode is covered if {FEWEST_NEAR_A_MODE:.0f} of {SAMPLES:,} samples lie within three "
+        f"A mode is covered if {MIN_NEAR_A_MODE:.0f} of {SAMPLES:,} samples lie within three "
         "standard deviations of it. The talk publishes no numbers, and this protocol is our own."
     )
     head = ["steps", "modes covered", "samples within three standard deviations"]

@@ -124,7 +124,9 @@ def test_a_given_split_is_kept_and_validation_comes_out_of_its_training_side(
     )
     sides, rows = split_data(data, Settings(seed=seed, validation_fraction=validation)), {}
     for name, side in sides.items():
-        rows[name], sizes = side.portion.rows(data, side.users, user_keys(data.users[side.users]))
+        rows[name], sizes = side.example_range.rows(
+            data, side.users, user_keys(data.users[side.users])
+        )
         assert np.array_equal(OWNERS[rows[name]], np.repeat(side.users, side.sizes))
         assert np.array_equal(sizes, side.sizes)
     assert sorted(rows["test"]) == np.flatnonzero(is_test).tolist()

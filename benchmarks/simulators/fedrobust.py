@@ -9,7 +9,7 @@ from torch import nn
 import fedrobust
 from benchmarks.trial import Trial
 from fedrobust.data.scaling import scaling_kind
-from fedrobust.data.split import Portion, Side
+from fedrobust.data.split import ExampleRange, Split
 from fedrobust.flower.participants import Participants
 from fedrobust.flower.protocol import encode
 from fedrobust.models.matching import Match
@@ -46,7 +46,7 @@ def run(trial: Trial) -> nn.Module | float:
         participants = Participants(nodes_on(pool)(placement.shards), case.settings)
         trial.path = participants.training_path.partition(";")[0]
         arrays = encode(**read_state(module)._asdict())
-        everyone = Side(np.arange(len(data.users)), data.sizes, Portion())
+        everyone = Split(np.arange(len(data.users)), data.sizes, ExampleRange())
         for _ in range(case.rounds):
             scores = participants.score(arrays, everyone)
             trial.end_round()

@@ -39,7 +39,7 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def blaming(culprit: str, round: int | None = None) -> Iterator[None]:
+def wrap_user_errors(culprit: str, round: int | None = None) -> Iterator[None]:
     """Report an exception in a user's code once, with its traceback as text that can travel."""
     try:
         yield

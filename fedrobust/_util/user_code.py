@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedrobust._util.errors import blaming
+from fedrobust._util.errors import wrap_user_errors
 from fedrobust.errors import InputError
 
 IN_FILE = re.compile(r"(?P<file>.+?\.py):(?P<name>\w+):?(?P<arguments>.*)")
@@ -27,7 +27,7 @@ def load_definition(reference: str) -> Any:
     for folder in (path.resolve().parent, root):
         if str(folder) not in sys.path:
             sys.path.append(str(folder))  # like a script, it may import its neighbours
-    with blaming(str(path)), _fresh_neighbours(root):
+    with wrap_user_errors(str(path)), _fresh_neighbours(root):
         # The name tells the file's relative imports which package it is in.
         run_name = f"{package}.<run_path>" if package else None
         definition = runpy.run_path(str(path), run_name=run_name).get(name)
@@ -76,5 +76,5 @@ def load_loss(reference: str) -> Any:
         loss = getattr(nn, reference)
     else:
         raise InputError(f"loss must be FILE.py:NAME or a name such as L1Loss; got {reference!r}")
-    with blaming(reference):
+    with wrap_user_errors(reference):
         return loss() if isinstance(loss, type) else loss

@@ -15,7 +15,7 @@ from fedrobust.aggregators.base import Cohort, Population, Updates, Vector
 from fedrobust.aggregators.fedavg import FedAvg
 from fedrobust.aggregators.ranks import ROUNDING, rank_average, weighted_median
 
-FEWEST_USERS_TO_TRIM = 3
+MIN_USERS_TO_TRIM = 3
 
 
 @dataclass
@@ -72,7 +72,7 @@ class TrimmedMean(FedAvg):
         return None
 
     def _users_trimmed(self, users: int) -> int:
-        can_trim = self.trim > 0 and users >= FEWEST_USERS_TO_TRIM
+        can_trim = self.trim > 0 and users >= MIN_USERS_TO_TRIM
         fewest = self.state.get("fewest_trimmed", 0) if can_trim else 0
         return max(math.floor(self.trim * users + ROUNDING), fewest)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust._util.errors import blaming
+from fedrobust._util.errors import wrap_user_errors
 from fedrobust._util.fingerprints import fingerprint
 from fedrobust._util.seeding import seeded_globals
 from fedrobust.aggregators.base import Aggregator, Cohort, Population, Updates, Vector
@@ -37,7 +37,7 @@ class RunningRule:
         first_state = vars(aggregator).setdefault(_FIRST_STATE, aggregator.state)
         vars(aggregator)["state"] = copy.deepcopy(first_state)  # a dataclass may be frozen
         before = attributes_of(aggregator)
-        with self._seeded("setup", 0), blaming(f"{self._name}.setup"):
+        with self._seeded("setup", 0), wrap_user_errors(f"{self._name}.setup"):
             aggregator.setup(copy.deepcopy(population))
         self._attributes = attributes_of(aggregator)
         for name, value in self._attributes.items():
@@ -46,7 +46,10 @@ class RunningRule:
 
     def weights(self, cohort: Cohort) -> Vector:
         """Return the rule's weights, scaled to sum to 1."""
-        with self._seeded("weights", cohort.round), blaming(f"{self._name}.weights", cohort.round):
+        with (
+            self._seeded("weights", cohort.round),
+            wrap_user_errors(f"{self._name}.weights", cohort.round),
+        ):
             weights = np.asarray(self._aggregator.weights(copy.deepcopy(cohort)), np.float64)
         if weights.shape != cohort.users.shape:
             problem = f"shape {weights.shape} for {len(cohort.users)} users"
@@ -62,7 +65,10 @@ class RunningRule:
         raise InputError(f"{self._name}.weights returned {problem} in round {cohort.round}")
 
     def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
-        with self._seeded("combine", cohort.round), blaming(f"{self._name}.combine", cohort.round):
+        with (
+            self._seeded("combine", cohort.round),
+            wrap_user_errors(f"{self._name}.combine", cohort.round),
+        ):
             combined = self._aggregator.combine(updates, weights / weights.sum(), cohort)
             update = np.asarray(combined, updates.dtype)
         if update.shape != updates.shape[1:]:
@@ -75,7 +81,7 @@ class RunningRule:
     def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> Vector:
         with (
             self._seeded("combine_buffers", cohort.round),
-            blaming(f"{self._name}.combine_buffers", cohort.round),
+            wrap_user_errors(f"{self._name}.combine_buffers", cohort.round),
         ):
             combined = self._aggregator.combine_buffers(changes, weights / weights.sum(), cohort)
             return np.asarray(combined, changes.dtype).reshape(changes.shape[1:])

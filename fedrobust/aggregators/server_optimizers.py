@@ -9,7 +9,7 @@ from fedrobust._util.errors import require_between, require_choice, require_posi
 from fedrobust.aggregators.base import Updates
 
 DEFAULT_RATES = {"sgd": 1.0, "momentum": 0.3, "adam": 0.01, "yogi": 0.01}
-SQUARES_KEPT = 0.99
+BETA2 = 0.99
 EPSILON = 1e-4
 
 
@@ -50,7 +50,7 @@ class ServerOptimizer:
             mean = self.momentum * self.state.get("mean", 0) + (1 - self.momentum) * update
             squares, square = self.state.get("squares", 0), update * update
             pull = square - squares if self.kind == "adam" else square * np.sign(square - squares)
-            state = {"mean": mean, "squares": squares + (1 - SQUARES_KEPT) * pull}
+            state = {"mean": mean, "squares": squares + (1 - BETA2) * pull}
             direction = mean / (np.sqrt(state["squares"]) + EPSILON)
         moved = parameters + decay * (self.lr or DEFAULT_RATES[self.kind]) * direction
         if not all(np.isfinite(array).all() for array in (moved, *state.values())):

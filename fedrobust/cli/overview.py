@@ -10,14 +10,14 @@ from matplotlib.ticker import LogFormatter
 from numpy.typing import NDArray
 from scipy import sparse
 
-from fedrobust._util.files import replacing
+from fedrobust._util.files import atomic_write
 from fedrobust.data.federation import SPLITS, Federation, Indices
 from fedrobust.data.partition import as_classes
 from fedrobust.data.sources import load
 from fedrobust.errors import InputError
 
-MOST_USERS_DRAWN = 200
-MOST_CLASSES_DRAWN = 100
+MAX_USERS_DRAWN = 200
+MAX_CLASSES_DRAWN = 100
 
 
 def show(data: str, out: Path | None, **reading: Any) -> None:
@@ -42,7 +42,7 @@ def show(data: str, out: Path | None, **reading: Any) -> None:
     if federation.schema:
         print("columns:", *federation.schema.described(), sep="\n  ")
     path = out or Path(f"{federation.name}-users.png")
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         _draw(federation, classes, skews, scratch)
     print(f"Wrote {path}")
 
@@ -70,8 +70,8 @@ def _draw(data: Federation, classes: Indices, skews: NDArray[np.float64], path: 
         by_size.xaxis.set_major_formatter(LogFormatter())
     by_skew.hist(skews, 30, range=(0, 1), color="C1")
     by_skew.set(xlabel="label skew", ylabel="users")
-    ranks = np.linspace(0, len(skews) - 1, min(len(skews), MOST_USERS_DRAWN)).astype(int)
-    shares = _shares(data.sizes, classes)[skews.argsort()[ranks]][:, :MOST_CLASSES_DRAWN]
+    ranks = np.linspace(0, len(skews) - 1, min(len(skews), MAX_USERS_DRAWN)).astype(int)
+    shares = _shares(data.sizes, classes)[skews.argsort()[ranks]][:, :MAX_CLASSES_DRAWN]
     image = mixes.imshow(shares.toarray().T, aspect="auto", cmap="Blues", interpolation="nearest")
     mixes.set(xlabel="users, from least to most skewed", xticks=[])
     mixes.set(ylabel="class" if data.classes else "decile of the target")

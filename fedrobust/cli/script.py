@@ -9,7 +9,7 @@ from typing import NamedTuple
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from fedrobust._util.files import replacing
+from fedrobust._util.files import atomic_write
 from fedrobust.cli import Parser, guarded
 from fedrobust.cli.default_folder import named_or_new_folder
 from fedrobust.errors import InputError
@@ -41,12 +41,14 @@ def run_script(
     def write(out: Path) -> None:
         if (out / f"{name}.md").exists():
             raise InputError(f"{out} already holds {name}.md; choose another folder")
-        with replacing(out / f"{name}.md") as text:  # first, so that a bad folder is found at once
+        with atomic_write(
+            out / f"{name}.md"
+        ) as text:  # first, so that a bad folder is found at once
             text.touch()
             figure, tables = experiment(flags)
             print(markdown := "\n".join(table.markdown() for table in tables))
             text.write_text(markdown, encoding="utf-8")
-            with replacing(out / f"{name}.png") as picture:
+            with atomic_write(out / f"{name}.png") as picture:
                 figure.savefig(picture, dpi=140)
         print(f"Wrote {out}: {name}.png and {name}.md")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedrobust._util.files import replacing
+from fedrobust._util.files import atomic_write
 from fedrobust._util.terminal import notices
 from fedrobust.data.download import cache_folder
 from fedrobust.data.federation import Federation
@@ -53,9 +53,9 @@ def cached(key: str, stamp: str, name: str, convert: Callable[[], Federation]) -
         folder.mkdir(0o700, parents=True, exist_ok=True)  # the originals may be private
         for outdated in folder.glob(f"{key}-*.npy"):
             outdated.unlink(missing_ok=True)
-        with replacing(folder / f"{key}-{data.fingerprint}.npy") as scratch:
+        with atomic_write(folder / f"{key}-{data.fingerprint}.npy") as scratch:
             np.save(scratch, data.features)
-        with replacing(index) as scratch:
+        with atomic_write(index) as scratch:
             arrays = {"labels": data.labels, "users": data.users, "offsets": data.offsets}
             if data.splits is not None:
                 arrays["splits"] = data.splits

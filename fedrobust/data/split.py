@@ -14,7 +14,7 @@ from fedrobust.errors import InputError
 from fedrobust.settings import Settings
 
 
-class Portion(NamedTuple):
+class ExampleRange(NamedTuple):
     """A stretch of each user's examples, in an order that the seed fixes. By default, all.
 
     With `given`, it is a stretch of those that the data itself puts on that side.
@@ -42,15 +42,15 @@ class Portion(NamedTuple):
         return rows[order[kept] + np.repeat(starts, sizes)], sizes
 
 
-class Side(NamedTuple):
+class Split(NamedTuple):
     """Users by position, and the number and portion of their examples on this side."""
 
     users: Indices
     sizes: Indices
-    portion: Portion
+    example_range: ExampleRange
 
-    def select(self, members: Indices | NDArray[np.bool_]) -> "Side":
-        return Side(self.users[members], self.sizes[members], self.portion)
+    def select(self, members: Indices | NDArray[np.bool_]) -> "Split":
+        return Split(self.users[members], self.sizes[members], self.example_range)
 
 
 def given_sizes(data: Federation) -> Indices | None:
@@ -61,22 +61,22 @@ def given_sizes(data: Federation) -> Indices | None:
     return np.stack([np.add.reduceat(on_side, data.offsets[:-1]) for on_side in sides], axis=1)
 
 
-def split_data(data: Federation, settings: Settings) -> dict[str, Side]:
+def split_data(data: Federation, settings: Settings) -> dict[str, Split]:
     return split_users(data.sizes, settings, given_sizes(data))
 
 
 def split_users(
     sizes: Indices, settings: Settings, given: Indices | None = None
-) -> dict[str, Side]:
+) -> dict[str, Split]:
     """Return the three sides. Validation comes out of the training side."""
     count, settings = len(sizes), settings.with_split(len(sizes), given is not None)
     fractions = settings.test_fraction or 0.0, settings.validation_fraction
     if given is not None and settings.split == "given":
         sides = _as_given(given, settings)
     elif settings.split == "users":
-        sides = _by_user(sizes, *fractions, Portion(seed=settings.seed))
+        sides = _by_user(sizes, *fractions, ExampleRange(seed=settings.seed))
     else:
-        sides = _within_users(sizes, *fractions, Portion(seed=settings.seed))
+        sides = _within_users(sizes, *fractions, ExampleRange(seed=settings.seed))
 
     train, validation, test = (len(sides[name].users) for name in SPLITS)
     if min(test, train) < 1 or (settings.validation_fraction and not validation):
@@ -95,18 +95,20 @@ def split_users(
     return sides
 
 
-def _by_user(sizes: Indices, test: float, validation: float, whole: Portion) -> dict[str, Side]:
+def _by_user(
+    sizes: Indices, test: float, validation: float, whole: ExampleRange
+) -> dict[str, Split]:
     users = np.flatnonzero(sizes)
     counts = [round(len(users) * fraction) for fraction in (test, validation)]
     names = np.repeat([TEST, VALIDATION, TRAIN], [*counts, max(0, len(users) - sum(counts))])
     names = names[generator(whole.seed, Purpose.SPLIT).permutation(len(users))]
-    everyone = Side(users, sizes[users], whole)
+    everyone = Split(users, sizes[users], whole)
     return {name: everyone.select(names == name) for name in SPLITS}
 
 
 def _within_users(
-    sizes: Indices, test: float, validation: float, whole: Portion
-) -> dict[str, Side]:
+    sizes: Indices, test: float, validation: float, whole: ExampleRange
+) -> dict[str, Split]:
     held_out = test + validation
     return {
         TRAIN: _side(sizes, whole._replace(start=held_out)),
@@ -115,9 +117,11 @@ def _within_users(
     }
 
 
-def _as_given(given: Indices, settings: Settings) -> dict[str, Side]:
+def _as_given(given: Indices, settings: Settings) -> dict[str, Split]:
     sizes = dict(zip(SPLITS, given.T, strict=True))
-    sides = {name: _side(sizes[name], Portion(seed=settings.seed, given=name)) for name in SPLITS}
+    sides = {
+        name: _side(sizes[name], ExampleRange(seed=settings.seed, given=name)) for name in SPLITS
+    }
     if not settings.validation_fraction:
         return sides
     if sizes[VALIDATION].any():
@@ -125,13 +129,13 @@ def _as_given(given: Indices, settings: Settings) -> dict[str, Side]:
     # Validation is held out in the way that the test set is.
     tests_known_users = sizes[TRAIN][sides[TEST].users].any()
     hold_out = _within_users if tests_known_users else _by_user
-    parts = hold_out(sizes[TRAIN], 0.0, settings.validation_fraction, sides[TRAIN].portion)
+    parts = hold_out(sizes[TRAIN], 0.0, settings.validation_fraction, sides[TRAIN].example_range)
     return parts | {TEST: sides[TEST]}
 
 
-def _side(sizes: Indices, portion: Portion) -> Side:
-    users = np.flatnonzero(portion.sizes(sizes))
-    return Side(users, portion.sizes(sizes[users]), portion)
+def _side(sizes: Indices, example_range: ExampleRange) -> Split:
+    users = np.flatnonzero(example_range.sizes(sizes))
+    return Split(users, example_range.sizes(sizes[users]), example_range)
 
 
 def _cut(sizes: Indices, fraction: float) -> Indices:

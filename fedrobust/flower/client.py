@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 
 from fedrobust.data.federation import Indices
 from fedrobust.data.scaling import Scaling
-from fedrobust.data.split import Portion, given_sizes
+from fedrobust.data.split import ExampleRange, given_sizes
 from fedrobust.flower.protocol import decode, encode
 from fedrobust.models.state import ModelState
 from fedrobust.training.local_step import LocalStep
@@ -17,7 +17,7 @@ from fedrobust.training.requests import LocalWork, Plan
 from fedrobust.training.trainer import Trainer
 
 
-def client_app(trainer_for: Callable[[Context], Trainer], fewest_summed: int = 0) -> ClientApp:
+def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -> ClientApp:
     """Build the app around a function that gives a node's trainer.
 
     Every message brings all that its answer depends on, so a node may restart between any two.
@@ -46,10 +46,10 @@ def client_app(trainer_for: Callable[[Context], Trainer], fewest_summed: int = 0
             hosted["given"] = given
         return _reply(message, hosted=encode(**hosted), node=node)
 
-    def disclosable(trainer: Trainer, message: Message) -> tuple[Indices, Portion]:
-        users, portion = _asked(message)
-        enough = trainer.count(np.unique(users), portion) >= fewest_summed
-        return users if enough else users[:0], portion
+    def disclosable(trainer: Trainer, message: Message) -> tuple[Indices, ExampleRange]:
+        users, example_range = _asked(message)
+        enough = trainer.count(np.unique(users), example_range) >= min_summed
+        return users if enough else users[:0], example_range
 
     @app.query("totals")
     def take_totals(message: Message, context: Context) -> Message:
@@ -102,7 +102,7 @@ def client_app(trainer_for: Callable[[Context], Trainer], fewest_summed: int = 0
             weights.numpy() if weights else None,
             _read(LocalWork, message, "work"),
             _read(LocalStep, message, "step"),
-            shared["prices"].numpy() if shared else None,
+            shared["penalty_gradient"].numpy() if shared else None,
         )
         change, outcome = encode(**update.change._asdict()), encode(failed=update.failed)
         return _reply_about(message, trainer, change=change, outcome=outcome)
@@ -119,9 +119,9 @@ def _prepare(trainer: Trainer, message: Message) -> str:
     return trainer.prepare(_read(Plan, message, "plan"), _read(Scaling, message, "scaling"))
 
 
-def _asked(message: Message) -> tuple[Indices, Portion]:
+def _asked(message: Message) -> tuple[Indices, ExampleRange]:
     users = message.content.array_records["users"]["positions"].numpy()
-    return users, _read(Portion, message, "portion")
+    return users, _read(ExampleRange, message, "range")
 
 
 def _reply_about(message: Message, trainer: Trainer, **records: Any) -> Message:

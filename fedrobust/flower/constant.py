@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from fedrobust.aggregators.base import Vector
-from fedrobust.data.split import TEST, TRAIN, VALIDATION, Side
+from fedrobust.data.split import TEST, TRAIN, VALIDATION, Split
 from fedrobust.flower.nodes import Nodes
 from fedrobust.flower.protocol import encode
 from fedrobust.metrics.summary import error_statistics
 from fedrobust.settings import FEW_USERS
 
 
-def score_constant(nodes: Nodes, sides: dict[str, Side]) -> dict[str, Any]:
+def score_constant(nodes: Nodes, sides: dict[str, Split]) -> dict[str, Any]:
     """Predict the training side's commonest class, or its median amount, for everyone."""
     prediction = _best_constant(nodes, sides[TRAIN])
     errors = _errors(nodes, sides[TEST], prediction)
@@ -25,7 +25,7 @@ def score_constant(nodes: Nodes, sides: dict[str, Side]) -> dict[str, Any]:
     return scores
 
 
-def _best_constant(nodes: Nodes, training: Side) -> float:
+def _best_constant(nodes: Nodes, training: Split) -> float:
     # Medians do not add up, so replicas must not share this out. Nodes that hold different users
     # give the median of their medians.
     replies = nodes.exchange(nodes.request("query.targets", training, shared_out=False))
@@ -42,7 +42,7 @@ def _best_constant(nodes: Nodes, training: Side) -> float:
     return float(np.quantile(targets, 0.5, weights=weights, method="inverted_cdf"))
 
 
-def _errors(nodes: Nodes, side: Side, prediction: float) -> Vector:
+def _errors(nodes: Nodes, side: Split, prediction: float) -> Vector:
     request = nodes.request("query.constant", side, constant=encode(prediction=prediction))
     errors = np.empty(len(side.users))
     for members, reply in zip(request.members, nodes.exchange(request), strict=True):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fedrobust.data.federation import SPLITS, Indices
 from fedrobust.data.scaling import ScalingKind
-from fedrobust.data.split import Side
+from fedrobust.data.split import Split
 from fedrobust.errors import FedrobustError
 from fedrobust.flower.protocol import Reply, encode
 
@@ -97,7 +97,7 @@ class Nodes:
     def request(
         self,
         kind: str,
-        side: Side,
+        side: Split,
         weights: NDArray[np.float64] | None = None,
         round: int = 0,
         shared_out: bool = True,
@@ -105,12 +105,12 @@ class Nodes:
     ) -> Request:
         """Write to the nodes about these users. Unless `shared_out`, one replica takes all."""
         request = Request([], [], self.users[side.users], round)
-        records["portion"] = ConfigRecord(side.portion._asdict())
+        records["range"] = ConfigRecord(side.example_range._asdict())
         for group, replicas in enumerate(self._replicas):
             in_group = np.flatnonzero(self._group[side.users] == group)
-            hands = deal_by_size(side.sizes[in_group], len(replicas) if shared_out else 1)
-            for hand, node in enumerate(replicas):
-                members = in_group[hands == hand]
+            shards = deal_by_size(side.sizes[in_group], len(replicas) if shared_out else 1)
+            for shard, node in enumerate(replicas):
+                members = in_group[shards == shard]
                 if len(members):
                     per_user = {} if weights is None else {"weights": weights[members]}
                     positions = self._position_on_node[side.users[members]]
@@ -139,15 +139,15 @@ def _hosted(reply: Reply) -> tuple[NDArray[Any], Indices]:
     return ids, sizes
 
 
-def deal_by_size(sizes: Indices, hands: int) -> Indices:
+def deal_by_size(sizes: Indices, shards: int) -> Indices:
     """Give each user, largest first, to the hand with the fewest examples so far."""
     dealt = np.zeros(len(sizes), np.int64)
-    if hands > 1:
-        loads = [(0, hand) for hand in range(hands)]
+    if shards > 1:
+        loads = [(0, shard) for shard in range(shards)]
         for user in np.argsort(-sizes, kind="stable").tolist():
-            load, hand = loads[0]
-            dealt[user] = hand
-            heapq.heapreplace(loads, (load + int(sizes[user]), hand))
+            load, shard = loads[0]
+            dealt[user] = shard
+            heapq.heapreplace(loads, (load + int(sizes[user]), shard))
     return dealt
 
 

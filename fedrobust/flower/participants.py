@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fedrobust._util.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.aggregators.base import Vector
 from fedrobust.data.scaling import NONE, Scaling, Totals, fit_scaling
-from fedrobust.data.split import TRAIN, Side, split_users
+from fedrobust.data.split import TRAIN, Split, split_users
 from fedrobust.errors import FedrobustError, InputError
 from fedrobust.flower.nodes import Nodes, Request
 from fedrobust.flower.protocol import encode
@@ -24,7 +24,7 @@ from fedrobust.settings import SHARED_SETTINGS, Settings
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.requests import CohortUpdate, LocalWork, Plan, Scores
 
-MOST_BYTES_OF_UPDATES = 2 << 30
+MAX_BYTES_OF_UPDATES = 2 << 30
 
 # Runs that are compared share their split, and so their scaling.
 _scalings: WeakKeyDictionary[Nodes, dict[tuple[Any, ...], Scaling]] = WeakKeyDictionary()
@@ -98,14 +98,14 @@ class Participants:
         paths = (str(reply.content["node"]["path"]) for reply in replies)
         self.training_path = " / ".join(dict.fromkeys(paths))
 
-    def losses(self, model: ArrayRecord, side: Side, round: int) -> Vector:
+    def losses(self, model: ArrayRecord, side: Split, round: int) -> Vector:
         """Return what these users would minimise. Fairness is the cohort's, and is left out."""
         if self._objective is None or isinstance(self._objective, Renyi):
             return self.score(model, side, round).losses
         work = ConfigRecord(LocalWork(self.settings.seed, round)._asdict())
         return self.score(model, side, round, work=work).losses
 
-    def score(self, model: ArrayRecord, side: Side, round: int = 0, **more: Any) -> Scores:
+    def score(self, model: ArrayRecord, side: Split, round: int = 0, **more: Any) -> Scores:
         records = self._common | more
         request = self.nodes.request("evaluate", side, round=round, model=model, **records)
         scores = np.empty((2, len(side.users)))
@@ -116,30 +116,30 @@ class Participants:
             scores[:, members] = losses, errors
         return Scores(*scores)
 
-    def dropped(self, side: Side, round: int) -> NDArray[np.bool_]:
+    def dropped(self, side: Split, round: int) -> NDArray[np.bool_]:
         """Say who drops out of this round, and so never sends an update."""
         if not self.settings.user_dropout:
             return np.zeros(len(side.users), bool)
         keys = user_keys(self.nodes.users[side.users])
-        luck = uniform(round_keys(keys, self.settings.seed, round, Purpose.DROPOUT))
-        return luck < self.settings.user_dropout
+        draw = uniform(round_keys(keys, self.settings.seed, round, Purpose.DROPOUT))
+        return draw < self.settings.user_dropout
 
     def ask_to_train(
         self,
         model: ArrayRecord,
-        side: Side,
+        side: Split,
         weights: Vector | None,
         round: int,
-        cohort: Side,
+        cohort: Split,
         proximal_mu: float = 0.0,
     ) -> Training:
         """Ask some of a cohort for a weighted sum of changes, or without weights for their own."""
         given = self.settings
         lengths = tuple(model[name].shape[0] for name in ModelState._fields)
-        if weights is None and (size := 4 * len(side.users) * lengths[0]) > MOST_BYTES_OF_UPDATES:
+        if weights is None and (size := 4 * len(side.users) * lengths[0]) > MAX_BYTES_OF_UPDATES:
             raise InputError(
                 f"this strategy needs each user's update, {size / 2**30:.1f} GiB a round; the "
-                f"limit is {MOST_BYTES_OF_UPDATES >> 30} GiB, so take fewer users per round"
+                f"limit is {MAX_BYTES_OF_UPDATES >> 30} GiB, so take fewer users per round"
             )
         work = LocalWork(given.seed, round, given.max_local_steps or 0, given.stragglers)
         step = LocalStep(
@@ -154,13 +154,15 @@ class Participants:
             "step": ConfigRecord(step._asdict()),
         }
         if isinstance(self._objective, Renyi):
-            records["shared"] = encode(prices=self._fairness_prices(model, cohort, round))
+            records["shared"] = encode(
+                penalty_gradient=self._penalty_gradient(model, cohort, round)
+            )
         request = self.nodes.request(
             "train", side, weights, round, model=model, **records, **self._common
         )
         return Training(request, len(side.users), weights is not None, lengths)
 
-    def _fairness_prices(self, model: ArrayRecord, cohort: Side, round: int) -> NDArray[Any]:
+    def _penalty_gradient(self, model: ArrayRecord, cohort: Split, round: int) -> NDArray[Any]:
         request = self.nodes.request(
             "query.counts", cohort, round=round, model=model, **self._common
         )
@@ -169,7 +171,7 @@ class Participants:
         counts = np.sum([reply.array("counts", "joint", first.shape) for reply in replies], axis=0)
         # A model that has diverged gives NaN, and then so do the users' updates.
         counts = np.nan_to_num(counts, nan=1).reshape(-1, self.nodes.groups)
-        return Renyi.prices(torch.from_numpy(counts)).float().numpy()
+        return Renyi.penalty_gradient(torch.from_numpy(counts)).float().numpy()
 
     def _fit_scaling(self) -> Scaling:
         nodes, parts = self.nodes, []

@@ -12,8 +12,8 @@ from flwr.serverapp.strategy.strategy_utils import sample_nodes
 
 from fedrobust.errors import InputError
 
-MOST_IDLE_POLLS = 3
-MOST_IDLE_SECONDS = 4
+MAX_IDLE_POLLS = 3
+MAX_IDLE_SECONDS = 4
 SHORTEST_SLEEP = 0.005
 
 
@@ -52,7 +52,7 @@ class PollWatcher:
             if elapsed > SHORTEST_SLEEP and busy < elapsed / 10:
                 self._sleeps.append(elapsed)
         self._last = now, worked
-        if len(self._sleeps) > MOST_IDLE_POLLS and sum(self._sleeps) > MOST_IDLE_SECONDS:
+        if len(self._sleeps) > MAX_IDLE_POLLS and sum(self._sleeps) > MAX_IDLE_SECONDS:
             raise InputError(
                 f"the server is waiting for more nodes than the {nodes} there are; "
                 "ask for fewer, or simulate more"

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from fedrobust._util.errors import blaming
+from fedrobust._util.errors import wrap_user_errors
 from fedrobust._util.randomness import Purpose, generator
 from fedrobust._util.seeding import seeded_globals
 from fedrobust._util.user_code import load_definition
@@ -44,7 +44,7 @@ def build_with_loss(
             raise InputError(
                 f"model must be a torch.nn.Module, a function or a name; got {model!r}"
             )
-        with seeded_initialization(seed), blaming(f"the model factory {name_of(model)}"):
+        with seeded_initialization(seed), wrap_user_errors(f"the model factory {name_of(model)}"):
             module = factory(**_arguments(factory, shape, outputs))
     if not isinstance(module, nn.Module):
         raise InputError(f"{name_of(model)} must return a torch.nn.Module; got {module!r}")

@@ -9,7 +9,7 @@ from torch.nn import functional
 from fedrobust._util.errors import require_positive
 from fedrobust.models.loss import class_scores
 from fedrobust.objectives.attacks import Pgd, sign_ascent
-from fedrobust.objectives.base import Batch, Objective, probing
+from fedrobust.objectives.base import Batch, Objective, eval_mode
 
 # TRADES needs a nudge, because its divergence has no gradient at the clean input.
 NUDGE = 0.002
@@ -42,7 +42,7 @@ class FiniteMax(_Adversarial):
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         inputs, labels = batch.inputs, batch.targets
-        with probing(model), torch.no_grad():
+        with eval_mode(model), torch.no_grad():
             classes = class_scores(model(inputs)).shape[1]
             worst, highest = inputs, batch.loss.each(model(inputs), labels)
             together = max(1, NUMBERS_PER_ATTACK[inputs.device.type] // inputs.numel())
@@ -91,7 +91,7 @@ class Trades(_Adversarial):
         require_positive("beta", self.beta)
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
-        with probing(model):
+        with eval_mode(model):
             fixed = model(batch.inputs).detach()
             limits = self.epsilon, self.attack.size, self.steps, min(NUDGE, self.epsilon)
             inputs = sign_ascent(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedrobust._util.errors import require_count, require_positive
 from fedrobust.minmax import project_box
-from fedrobust.objectives.base import Batch, probing, slope
+from fedrobust.objectives.base import Batch, eval_mode, input_gradient
 
 
 def sign_ascent(
@@ -28,7 +28,7 @@ def sign_ascent(
     if noise:
         inputs = project_box(clean + noise * (2 * torch.rand_like(clean) - 1), low, high)
     for _ in range(steps):
-        inputs = project_box(inputs + step_size * slope(score, inputs).sign(), low, high)
+        inputs = project_box(inputs + step_size * input_gradient(score, inputs).sign(), low, high)
     return inputs
 
 
@@ -63,13 +63,13 @@ class Pgd:
             return batch.loss.each(outputs, batch.targets)
 
         limits = self.epsilon, self.size, self.steps, self.epsilon * at_random
-        with probing(model):
+        with eval_mode(model):
             return sign_ascent(losses, batch.inputs, batch.pixels, *limits)
 
     def errors(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return each example's worst error, over the clean input and every try."""
         tries = (self.perturbed(model, batch, number > 0) for number in range(1 + self.restarts))
-        with probing(model), torch.no_grad():
+        with eval_mode(model), torch.no_grad():
             errors = [batch.loss.errors(model(it), batch.targets) for it in (batch.inputs, *tries)]
         return torch.stack(errors).amax(dim=0)
 

@@ -37,7 +37,7 @@ class Objective(ABC):
 
 
 @contextmanager
-def probing(model: nn.Module, batch_norm: bool = False) -> Iterator[None]:
+def eval_mode(model: nn.Module, batch_norm: bool = False) -> Iterator[None]:
     """Turn dropout off, and unless `batch_norm` is set, leave BatchNorm's statistics alone."""
     with ExitStack() as stack:
         for part in model.modules():
@@ -55,7 +55,7 @@ def probing(model: nn.Module, batch_norm: bool = False) -> Iterator[None]:
 
 
 @torch.enable_grad()
-def slope(score: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+def input_gradient(score: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     """Return the gradient of each example's score with respect to its own inputs."""
     inputs = inputs.detach().requires_grad_()
     return torch.autograd.grad(score(inputs).sum(), inputs)[0]

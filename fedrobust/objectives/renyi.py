@@ -57,14 +57,14 @@ class Renyi(Objective):
         self.begin()
 
     def begin(self, shared: Tensor | None = None) -> None:
-        self._prices = shared
+        self._penalty_gradient = shared
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         return (class_scores(outputs) / self.temperature).softmax(dim=1)
 
     @staticmethod
     @torch.enable_grad()
-    def prices(counts: Tensor) -> Tensor:
+    def penalty_gradient(counts: Tensor) -> Tensor:
         """Return the penalty's gradient with respect to the joint shares of class and group."""
         joint = (counts / counts.sum()).detach().requires_grad_()
         return torch.autograd.grad(renyi_squared(joint), joint)[0]
@@ -74,10 +74,10 @@ class Renyi(Objective):
             raise InputError("Rényi fairness needs each example's group")
         outputs = model(batch.inputs)
         probabilities = self.probabilities(outputs)
-        if self._prices is None:
+        if self._penalty_gradient is None:
             penalty = renyi_squared(joint_counts(probabilities, batch.groups))
         else:
-            penalty = (probabilities * self._prices.T[batch.groups]).sum(dim=1).mean()
+            penalty = (probabilities * self._penalty_gradient.T[batch.groups]).sum(dim=1).mean()
         return batch.loss.of_batch(outputs, batch.targets) + self.strength * penalty
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedrobust._util.errors import require_between, require_count, require_positive
 from fedrobust.errors import InputError
-from fedrobust.objectives.base import Batch, Objective, probing, slope
+from fedrobust.objectives.base import Batch, Objective, eval_mode, input_gradient
 
 DEFAULT_PENALTY = 0.002
 MULTIPLIER_RATE = 0.2
@@ -86,7 +86,7 @@ class Wasserstein(Objective):
         curvature = 2 * multiplier + tau / variance
         spread = math.sqrt(tau / curvature)
         noise = clean.new_empty(self.samples, *clean.shape).normal_(std=spread)
-        with probing(model, batch_norm=True):  # or the adversary would also pick dropout's masks
+        with eval_mode(model, batch_norm=True):  # or the adversary would also pick dropout's masks
             outputs = model((clean + slopes / curvature + noise).flatten(0, 1))
         losses = batch.loss.each(outputs, batch.targets.repeat(self.samples)).view(len(noise), -1)
 
@@ -109,5 +109,5 @@ class Wasserstein(Objective):
 
 
 def _slopes(model: nn.Module, batch: Batch) -> Tensor:
-    with probing(model):
-        return slope(lambda it: batch.loss.each(model(it), batch.targets), batch.inputs)
+    with eval_mode(model):
+        return input_gradient(lambda it: batch.loss.each(model(it), batch.targets), batch.inputs)

@@ -30,8 +30,8 @@ COLOURS = (
 )  # fmt: skip
 MARKERS = "osD^v"
 WIDTH = 9
-MOST_DOTS = 2000
-MOST_BINS = 8
+MAX_DOTS = 2000
+MAX_BINS = 8
 
 
 def histograms(study: Study) -> Figure:
@@ -259,7 +259,7 @@ def _name_panel(panel: Axes, name: str, index: int, width: int) -> None:
 
 
 def _dots(panel: Axes, x: NDArray[Any], y: NDArray[Any], index: int) -> None:
-    shown = np.random.default_rng(0).permutation(len(x))[:MOST_DOTS]
+    shown = np.random.default_rng(0).permutation(len(x))[:MAX_DOTS]
     few = len(x) < 100
     style: Any = {
         "color": _colour(index),
@@ -270,7 +270,7 @@ def _dots(panel: Axes, x: NDArray[Any], y: NDArray[Any], index: int) -> None:
 
 
 def _groups(values: NDArray[Any]) -> list[NDArray[np.bool_]]:
-    edges = np.quantile(values, np.arange(1, MOST_BINS) / MOST_BINS)
+    edges = np.quantile(values, np.arange(1, MAX_BINS) / MAX_BINS)
     numbers = np.searchsorted(edges, values)
     return [numbers == number for number in np.unique(numbers)]
 

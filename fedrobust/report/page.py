@@ -11,13 +11,13 @@ from jinja2 import Environment, PackageLoader
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from fedrobust._util.files import replacing
+from fedrobust._util.files import atomic_write
 from fedrobust.errors import InputError, WriteError
 from fedrobust.report.figures import FIGURES, STYLE
 from fedrobust.report.study import Study, read_study
 from fedrobust.report.tables import leading_tables, warnings_of, worst_users_table
 
-MOST_STRATEGIES_DRAWN = 36
+MAX_STRATEGIES_DRAWN = 36
 
 
 def report(folders: Sequence[Path], out: Path | None) -> None:
@@ -68,7 +68,7 @@ def _most_telling(study: Study) -> Study:
     ranked = sorted(
         study.runs, key=lambda it: (it != study.baseline, study.values(it, "p90_error").mean())
     )
-    kept = set(ranked[:MOST_STRATEGIES_DRAWN])
+    kept = set(ranked[:MAX_STRATEGIES_DRAWN])
     runs = {name: runs for name, runs in study.runs.items() if name in kept}
     return Study(runs, study.facts, study.failures, study.images)
 
@@ -103,5 +103,5 @@ def _remove(path: Path) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_bytes(content)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedrobust._util.files import replacing
+from fedrobust._util.files import atomic_write
 from fedrobust.data.federation import Federation
 from fedrobust.data.split import TEST
 from fedrobust.report.study import IMAGES
@@ -34,7 +34,7 @@ def save_worst_images(data: Federation | None, results: Iterable[Result], folder
     owners = np.repeat(users, [len(part) for part in picks])
     rows = data.offsets[owners] + np.concatenate(picks).astype(np.int64)
     stride = -(-max(shape[1:]) // LARGEST_SIDE)
-    with replacing(folder / IMAGES) as scratch:
+    with atomic_write(folder / IMAGES) as scratch:
         np.savez(
             scratch,
             dataset=np.array(data.name.encode()),

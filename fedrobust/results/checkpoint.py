@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedrobust._util.arrays import Arrays
 from fedrobust._util.errors import first_line
-from fedrobust._util.files import replacing
+from fedrobust._util.files import atomic_write
 from fedrobust.errors import InputError
 
 FORMAT = 2
@@ -27,7 +27,7 @@ def as_facts(array: NDArray[np.bytes_]) -> dict[str, Any]:
 
 def write_checkpoint(path: Path, checkpoint: Arrays) -> None:
     arrays: dict[str, Any] = checkpoint | {"format": np.array(FORMAT)}
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         np.savez(scratch, **arrays)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust._util.arrays import Arrays
-from fedrobust._util.files import replacing
+from fedrobust._util.files import atomic_write
 
 # A spreadsheet runs a cell that starts with one of these as a formula. The quote is among them so
 # that the escape can be undone.
@@ -15,7 +15,7 @@ _ESCAPED_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 def write_csv(path: Path, tables: Iterable[Arrays]) -> None:
     """Write tables with the same columns one below the other. NaN is an empty cell."""
-    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+    with atomic_write(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         for index, columns in enumerate(tables):
             if not index:

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from safetensors.torch import save
 
 from fedrobust._util.arrays import Arrays
-from fedrobust._util.files import SCRATCH_PREFIX, read_json, replacing, write_json
+from fedrobust._util.files import SCRATCH_PREFIX, atomic_write, read_json, write_json
 from fedrobust.errors import InputError
 from fedrobust.results.checkpoint import FORMAT, read_checkpoint, require_format, write_checkpoint
 from fedrobust.results.csv_files import write_csv
@@ -58,7 +58,7 @@ class RunFiles:
         }
         scaling = {key: torch.from_numpy(value) for key, value in result.scaling._asdict().items()}
         for name, tensors in (("model", model), ("scaling", scaling)):
-            with replacing(self.path / f"{name}.safetensors") as scratch:
+            with atomic_write(self.path / f"{name}.safetensors") as scratch:
                 scratch.write_bytes(save(tensors, {"dataset": dataset}))
         interface = {"dataset": dataset, "interface": asdict(result.interface)}
         interface["sample_outputs"] = result.sample_outputs()

@@ -30,7 +30,7 @@ MAX_SAMPLE_OUTPUTS = 16
 
 
 @dataclass(frozen=True)
-class Interface:
+class ModelSignature:
     """What a model takes and gives. No `classes` means regression.
 
     `threshold` is where a classifier with a single output tips to class 1.
@@ -58,7 +58,7 @@ class Predictor:
 
     model: nn.Module
     scaling: Scaling
-    interface: Interface
+    interface: ModelSignature
 
     def predict(self, raw: Any) -> NDArray[Any]:
         """Return each example's class, by its name in a table, or its amount in the data's units.
@@ -141,7 +141,7 @@ def load_model(
     saved = read_json(files / "interface.json")
     facts = saved["interface"]
     schema = facts["schema"] and Schema.from_json(facts["schema"])
-    interface = Interface(**facts | {"shape": tuple(facts["shape"]), "schema": schema})
+    interface = ModelSignature(**facts | {"shape": tuple(facts["shape"]), "schema": schema})
     given = summary["model"] if model is None else model
     module = build_model(given, interface.shape, interface.classes or 1, seed=0)
     module.eval()  # as it was saved: a layer may fold its weights together in this mode

@@ -11,7 +11,7 @@ from fedrobust._util.arrays import Arrays, section
 from fedrobust.data.scaling import Scaling
 from fedrobust.models.state import ModelState, with_state
 from fedrobust.results.checkpoint import as_facts
-from fedrobust.results.predictor import Interface, Predictor
+from fedrobust.results.predictor import ModelSignature, Predictor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,7 +31,9 @@ class Result(Predictor):
     weights: Arrays
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Arrays, module: nn.Module, interface: Interface) -> Self:
+    def from_checkpoint(
+        cls, checkpoint: Arrays, module: nn.Module, interface: ModelSignature
+    ) -> Self:
         summary, users = as_facts(checkpoint["summary"]), section(checkpoint, "users")
         scaling = Scaling(**section(checkpoint, "scaling"))
 

@@ -25,7 +25,7 @@ from fedrobust.runtime.workers import HandlerFactory, WorkersKilledError
 
 SECONDS_TO_START = 300
 SECONDS_TO_FREE_RESOURCES = 5
-MOST_DEATHS = 3
+MAX_DEATHS = 3
 
 
 class _Actor:
@@ -82,7 +82,7 @@ class RayWorkers:
                 self._add_actor()
                 deaths[id(request)] += 1
                 # Losing a node takes all its workers, each of which may be tried in turn.
-                if deaths[id(request)] < self._count + MOST_DEATHS - 1:
+                if deaths[id(request)] < self._count + MAX_DEATHS - 1:
                     queue.appendleft(request)
                     continue
                 answer = WorkersKilledError(
@@ -105,7 +105,7 @@ class RayWorkers:
         except RayError as error:
             self._failed_starts += 1
             raised = isinstance(getattr(error, "cause", None), RayTaskError)
-            if raised or self._failed_starts >= MOST_DEATHS * self._count:
+            if raised or self._failed_starts >= MAX_DEATHS * self._count:
                 raise FedrobustError(f"a worker could not start: {error}") from None
             self._add_actor()
         else:

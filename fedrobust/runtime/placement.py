@@ -17,13 +17,13 @@ from fedrobust.runtime.gpus import local_gpus
 from fedrobust.settings import DEVICES
 
 # Below these, Ray costs more than it saves: seconds to start, and milliseconds a round.
-FEWEST_EXAMPLES_FOR_RAY = 200_000
-FEWEST_EXAMPLES_A_ROUND_FOR_RAY = 2_500
+MIN_EXAMPLES_FOR_RAY = 200_000
+MIN_EXAMPLES_A_ROUND_FOR_RAY = 2_500
 SMALLEST_ROUND_FOR_RAY = 200_000_000  # examples times parameters
-FEWEST_EXAMPLES_FOR_WHOLE_RUNS = 1_000_000
+MIN_EXAMPLES_FOR_WHOLE_RUNS = 1_000_000
 USERS_PER_WORKER = 3
-MOST_DEFAULT_WORKERS = 32
-MOST_WORKERS_PER_CORE = 4
+MAX_DEFAULT_WORKERS = 32
+MAX_WORKERS_PER_CORE = 4
 SECONDS_TO_LET_GO = 3
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
@@ -52,7 +52,7 @@ class Placement:
         return f"{text}, a run each" if self.whole_runs else text
 
 
-class Job(NamedTuple):
+class JobSize(NamedTuple):
     """How much work there is. Examples count once for each pass over them."""
 
     users_per_round: int
@@ -122,7 +122,7 @@ def resolve_device(device: str) -> str:
     return "cpu"
 
 
-def place(device: str, workers: int | None, job: Job, on_cluster: bool = False) -> Placement:
+def place(device: str, workers: int | None, job: JobSize, on_cluster: bool = False) -> Placement:
     """Fill in what was left open: Ray for a large job or on a cluster, else this process."""
     cores, gpus, machines = resources(device)
     if on_cluster and workers is None:
@@ -130,7 +130,7 @@ def place(device: str, workers: int | None, job: Job, on_cluster: bool = False) 
         gpus = min(gpus, free_gpus)
     on_gpu = gpus and device != "cpu"
     # With fewer users each, workers would mostly wait for the largest.
-    per_round = min(cores, max(2, job.users_per_round // USERS_PER_WORKER), MOST_DEFAULT_WORKERS)
+    per_round = min(cores, max(2, job.users_per_round // USERS_PER_WORKER), MAX_DEFAULT_WORKERS)
     if workers is None:
         if on_gpu:
             # On one GPU, Ray would add milliseconds a round and no parallelism.
@@ -138,13 +138,13 @@ def place(device: str, workers: int | None, job: Job, on_cluster: bool = False) 
             worthwhile = workers > 1 or (machines > 1 and not local_gpus().usable)
         elif job.runs >= per_round:
             workers = min(cores, job.runs)
-            worthwhile = workers > 1 and job.examples_in_all >= FEWEST_EXAMPLES_FOR_WHOLE_RUNS
+            worthwhile = workers > 1 and job.examples_in_all >= MIN_EXAMPLES_FOR_WHOLE_RUNS
         else:
             workers = min(per_round, job.users_per_round)
             worthwhile = (
                 workers > 1
-                and job.examples_in_all >= FEWEST_EXAMPLES_FOR_RAY
-                and job.examples_per_round >= FEWEST_EXAMPLES_A_ROUND_FOR_RAY
+                and job.examples_in_all >= MIN_EXAMPLES_FOR_RAY
+                and job.examples_per_round >= MIN_EXAMPLES_A_ROUND_FOR_RAY
                 and job.examples_per_round * job.parameters >= SMALLEST_ROUND_FOR_RAY
             )
         workers = max(1, workers) if worthwhile or on_cluster else 0
@@ -159,10 +159,10 @@ def place_actors(device: str, workers: int) -> Placement:
     require_count("workers", workers, least=0)
     cores, gpus, machines = resources(device)
     if not (workers and machines):
-        if workers > MOST_WORKERS_PER_CORE * cores:
+        if workers > MAX_WORKERS_PER_CORE * cores:
             raise InputError(
                 f"{workers} workers are too many for {cores} cores; "
-                f"the limit is {MOST_WORKERS_PER_CORE} a core"
+                f"the limit is {MAX_WORKERS_PER_CORE} a core"
             )
         return Placement(resolve_device(device), int(workers))
     require_choice("device", device, DEVICES)

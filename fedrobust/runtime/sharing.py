@@ -12,7 +12,7 @@ import numpy as np
 
 from fedrobust.data.federation import Federation
 
-FEWEST_BYTES = 32 << 20
+MIN_BYTES = 32 << 20
 _Layout = dict[str, tuple[str, int, tuple[int, ...]]]
 
 
@@ -22,7 +22,7 @@ def shared_on_this_machine(shared: Any) -> Iterator[Any]:
 
     Ray's object store would be a second copy beside the driver's. No crash leaves the file behind.
     """
-    large = isinstance(shared, Federation) and shared.features.nbytes >= FEWEST_BYTES
+    large = isinstance(shared, Federation) and shared.features.nbytes >= MIN_BYTES
     if not (large and Path("/proc/self/fd").exists()):
         yield shared
         return

@@ -56,7 +56,7 @@ class Assessment:
     def _measure(self, result: Result, errors: Arrays) -> None:
         data, settings = self.data, Settings(**result.summary["settings"])
         side = split_data(data, settings)[TEST]
-        rows, sizes = side.portion.rows(data, side.users, user_keys(data.users[side.users]))
+        rows, sizes = side.example_range.rows(data, side.users, user_keys(data.users[side.users]))
         device = torch_device(self.setup.device == "cuda" and torch.cuda.is_available())
         matched = self.setup.model
         examples = Examples(data, device, matched.tokens, matched.scaling.inputs)

@@ -27,7 +27,7 @@ from fedrobust.results.folder import RunFolder
 from fedrobust.results.identity import identity
 from fedrobust.results.result import Outcome
 from fedrobust.results.tensorboard import require_tensorboard
-from fedrobust.runtime.placement import Job, cluster_address, place
+from fedrobust.runtime.placement import JobSize, cluster_address, place
 from fedrobust.runtime.start import start_workers
 from fedrobust.runtime.workers import Handler, InProcessWorker, Workers
 from fedrobust.settings import PRECISIONS, Settings
@@ -130,11 +130,11 @@ def nodes_on(workers: Workers) -> NodesFor:
     return cache(lambda shards: Nodes(WorkerGrid(workers, shards)))
 
 
-def size_up(data: Federation, module: nn.Module, runs: Sequence[Settings]) -> Job:
+def size_up(data: Federation, module: nn.Module, runs: Sequence[Settings]) -> JobSize:
     cohorts = [run.users_per_round or len(data.users) // 2 for run in runs]
     passes = [users * run.local_epochs for users, run in zip(cohorts, runs, strict=True)]
     in_all = sum(run.rounds * users for run, users in zip(runs, passes, strict=True))
-    return Job(
+    return JobSize(
         users_per_round=max(cohorts),
         examples_per_round=max(passes) * data.sizes.mean(),
         examples_in_all=in_all * data.sizes.mean() + len(runs) * len(data.labels),

@@ -14,12 +14,12 @@ from fedrobust.metrics.summary import error_statistics
 from fedrobust.models.state import ModelState
 from fedrobust.results.history import History
 
-MOST_FAILED_ROUNDS = 5
+MAX_FAILED_ROUNDS = 5
 ROUNDS_BETWEEN_VALIDATIONS = 10
 # Unless asked for more, the curve comes from a sample, and costs about a twentieth of training.
 USERS_SAMPLED = 100
 USERS_TRAINED_PER_USER_SCORED = 8
-MOST_POINTS = 20
+MAX_POINTS = 20
 
 
 class Monitor:
@@ -35,7 +35,7 @@ class Monitor:
             order = generator(settings.seed, Purpose.MONITORING).permutation(len(self._side.users))
             self._side = self._side.select(np.sort(order[:USERS_SAMPLED]))
             affordable = USERS_TRAINED_PER_USER_SCORED * len(self._side.users) / self._cohort
-            self._every = math.ceil(max(affordable, settings.rounds / MOST_POINTS))
+            self._every = math.ceil(max(affordable, settings.rounds / MAX_POINTS))
         self._sum, self._best = section(saved, "sum"), section(saved, "best")
 
     def save(self) -> Arrays:
@@ -74,7 +74,7 @@ class Monitor:
 
     def require_progress(self, history: History) -> None:
         """Stop a run in which most users, or all who were to train, fail round after round."""
-        window = min(MOST_FAILED_ROUNDS, self._settings.rounds)
+        window = min(MAX_FAILED_ROUNDS, self._settings.rounds)
         recent = zip(
             *(history[key][-window:] for key in ("users_failed", "users_trained")), strict=True
         )

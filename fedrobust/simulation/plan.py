@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fedrobust.aggregators.base import Aggregator
-from fedrobust.aggregators.coordinatewise import FEWEST_USERS_TO_TRIM, TrimmedMean
+from fedrobust.aggregators.coordinatewise import MIN_USERS_TO_TRIM, TrimmedMean
 from fedrobust.aggregators.running_rule import start_from
 from fedrobust.errors import InputError
 from fedrobust.settings import DEFAULT_COHORT, OWN_SETTINGS, Settings, make_settings
 from fedrobust.simulation.strategies import Rule, Spec, checked_rule, describe, method_of
 
-MOST_RUNS = 10_000
+MAX_RUNS = 10_000
 
 
 class Run(NamedTuple):
@@ -34,8 +34,8 @@ def plan_runs(
     vary = {key: as_list(values) for key, values in (vary or {}).items()}
     if not (strategies and len(seeds) and all(map(len, vary.values()))):
         raise InputError("there is nothing to run: give at least one strategy, seed and value")
-    if len(strategies) * len(seeds) * math.prod(map(len, vary.values())) > MOST_RUNS:
-        raise InputError(f"a sweep may have at most {MOST_RUNS:,} runs")
+    if len(strategies) * len(seeds) * math.prod(map(len, vary.values())) > MAX_RUNS:
+        raise InputError(f"a sweep may have at most {MAX_RUNS:,} runs")
     variants: dict[str, tuple[Rule, dict[str, Any]]] = {}
     unused = set(vary)
     for strategy in strategies:
@@ -88,10 +88,10 @@ def with_trimming(run: Run, is_format_1: bool) -> Run:
         start_from(rule, {"fewest_trimmed": 0})
         return run._replace(rule=rule)
     users = run.settings.users_per_round
-    if users and users < FEWEST_USERS_TO_TRIM:
+    if users and users < MIN_USERS_TO_TRIM:
         raise InputError(
             f"{run.label} can trim nobody in a cohort of {users}; "
-            f"use at least {FEWEST_USERS_TO_TRIM} users a round, or fedavg"
+            f"use at least {MIN_USERS_TO_TRIM} users a round, or fedavg"
         )
     return run
 

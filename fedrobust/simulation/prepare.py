@@ -36,7 +36,7 @@ from fedrobust.models.copying import copied_with
 from fedrobust.models.loss import Loss, LossFunction
 from fedrobust.models.matching import Match, Sample, match
 from fedrobust.models.networks import SMALLEST_IMAGE
-from fedrobust.results.predictor import Interface
+from fedrobust.results.predictor import ModelSignature
 from fedrobust.settings import SCALINGS
 
 SAMPLE_ROWS = 6
@@ -54,10 +54,10 @@ class Prepared:
     format_1: bool = False
 
     @property
-    def interface(self) -> Interface:
+    def interface(self) -> ModelSignature:
         data, match = self.data, self.match
         pixels = match.scaling.inputs == PIXELS
-        return Interface(
+        return ModelSignature(
             data.example_shape, data.classes, pixels, match.tokens, match.threshold, data.schema
         )
 

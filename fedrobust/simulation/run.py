@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord
 from torch import nn
 
 from fedrobust._util.arrays import Arrays, joined, section
-from fedrobust._util.errors import blaming
+from fedrobust._util.errors import wrap_user_errors
 from fedrobust.aggregators.base import Aggregator
 from fedrobust.data.split import TEST, VALIDATION
 from fedrobust.errors import FedrobustError
@@ -112,7 +112,7 @@ class Experiment:
             self._history.append(row)
             self._monitor.require_progress(self._history)
             for callback in callbacks:
-                with blaming("a callback", done.round):
+                with wrap_user_errors("a callback", done.round):
                     answer = callback(RoundReport(done.round, row, self._module, done.arrays))
                 self._stopped |= isinstance(answer, bool | np.bool_) and bool(answer)
 

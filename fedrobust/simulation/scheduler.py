@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, TaskID
 from torch import nn
 
 from fedrobust._util.arrays import Arrays, joined, section
-from fedrobust._util.errors import blaming
+from fedrobust._util.errors import wrap_user_errors
 from fedrobust._util.terminal import notices, progress_bar
 from fedrobust.aggregators.base import Aggregator
 from fedrobust.aggregators.running_rule import restore_state
@@ -24,7 +24,7 @@ from fedrobust.errors import DivergedError, FedrobustError, InputError, WriteErr
 from fedrobust.flower.nodes import Nodes
 from fedrobust.results.checkpoint import as_array, as_facts
 from fedrobust.results.folder import LOGS, RunFiles, RunFolder
-from fedrobust.results.predictor import Interface
+from fedrobust.results.predictor import ModelSignature
 from fedrobust.results.result import Failure, Outcome, Result
 from fedrobust.results.rows import by_strategy, no_better_than_constant
 from fedrobust.results.tensorboard import log_rounds
@@ -36,7 +36,7 @@ from fedrobust.simulation.strategies import method_of
 
 SECONDS_BETWEEN_CHECKPOINTS = 1.0
 # A worker sets its run up afresh for each stretch, so these are longer.
-SECONDS_PER_STRETCH = 4.0
+SECONDS_PER_SEGMENT = 4.0
 TRAINING_PER_CHECKPOINT_COST = 100
 
 # Gives the nodes among which a cohort is cut into this many shards.
@@ -88,7 +88,7 @@ class Runner:
     def __init__(
         self,
         tasks: list[Task],
-        interface: Interface,
+        interface: ModelSignature,
         folder: RunFolder | None,
         shared: dict[str, Any],
         progress: bool = True,
@@ -151,7 +151,7 @@ class Runner:
     def side_by_side(self, workers: Workers) -> None:
         queue = deque(self.pending)
         for task in queue:
-            task.seconds = SECONDS_PER_STRETCH
+            task.seconds = SECONDS_PER_SEGMENT
         with self._bar:
             for task, answer in workers.work_through(queue):
                 with self._isolating(task):
@@ -285,7 +285,7 @@ def _caveat(run: Run, checkpoint: Arrays) -> str | None:
     rule = copy.copy(run.rule)
     if saved := section(section(checkpoint, "strategy"), "rule"):  # a worker may have trained it
         restore_state(rule, saved)
-    with blaming(f"{type(rule).__name__}.caveat"):
+    with wrap_user_errors(f"{type(rule).__name__}.caveat"):
         return rule.caveat()
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 import numpy as np
 
 from fedrobust._util.code_fingerprints import code_fingerprint
-from fedrobust._util.errors import blaming
+from fedrobust._util.errors import wrap_user_errors
 from fedrobust._util.fingerprints import fingerprint, hashed
 from fedrobust._util.specs import parse_assignments, require_keywords
 from fedrobust._util.user_code import IN_FILE, load_definition
@@ -94,7 +94,7 @@ class Spec:
         if inspect.isabstract(self._build):
             missing = ", ".join(sorted(self._build.__abstractmethods__))
             raise InputError(f"strategy {self.text!r} has no method {missing}")
-        with blaming(f"strategy {self.text!r}"):
+        with wrap_user_errors(f"strategy {self.text!r}"):
             built = self._build(**keywords)
         rule, changes = built if isinstance(built, Recipe) else (built, {})
         return Recipe(checked_rule(rule), changes | settings)

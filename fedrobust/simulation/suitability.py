@@ -16,13 +16,13 @@ from fedrobust.models.building import has_channels_last
 from fedrobust.models.copying import copied
 from fedrobust.models.loss import Loss
 from fedrobust.objectives import FiniteMax, Renyi, Trades, Wasserstein
-from fedrobust.objectives.base import probing, slope
+from fedrobust.objectives.base import eval_mode, input_gradient
 from fedrobust.objectives.catalog import parse_attack, parse_objective
-from fedrobust.results.predictor import Interface
+from fedrobust.results.predictor import ModelSignature
 from fedrobust.settings import Settings
 from fedrobust.simulation.plan import Run
 from fedrobust.simulation.prepare import Prepared
-from fedrobust.training.examples import MOST_CLASSES_PROBED
+from fedrobust.training.examples import MAX_CLASSES_PROBED
 
 
 def check_suitability(prepared: Prepared, runs: list[Run], attacks: Sequence[str]) -> None:
@@ -39,7 +39,7 @@ def check_suitability(prepared: Prepared, runs: list[Run], attacks: Sequence[str
 
 def _require_counted_rows(data: Federation, loss: Loss, settings: Settings) -> None:
     for name, side in split_data(data, settings).items():
-        rows, sizes = side.portion.rows(data, side.users, user_keys(data.users[side.users]))
+        rows, sizes = side.example_range.rows(data, side.users, user_keys(data.users[side.users]))
         counted = np.repeat(side.users, sizes)[loss.counts(data.labels[rows])]
         if len(without := np.setdiff1d(side.users, counted)):
             raise InputError(
@@ -78,11 +78,11 @@ def _check_objectives(prepared: Prepared, runs: list[Run], attacks: Sequence[str
                 raise InputError(f"{text} needs a loss that is a plain mean, without class weights")
 
 
-def _require_input_gradients(text: str, module: nn.Module, interface: Interface) -> None:
+def _require_input_gradients(text: str, module: nn.Module, interface: ModelSignature) -> None:
     module, inputs = copied(module), torch.zeros(2, *interface.shape)
     try:
-        with seeded_globals(0), probing(module):
-            slope(module, inputs)
+        with seeded_globals(0), eval_mode(module):
+            input_gradient(module, inputs)
     except Exception as error:
         raise InputError(
             f"{text} needs the gradient of the model's outputs by its inputs: {first_line(error)}"
@@ -90,8 +90,8 @@ def _require_input_gradients(text: str, module: nn.Module, interface: Interface)
 
 
 @torch.no_grad()
-def _is_a_mean(module: nn.Module, loss: Loss, interface: Interface) -> bool:
-    count = min(max(interface.classes, 4), MOST_CLASSES_PROBED)
+def _is_a_mean(module: nn.Module, loss: Loss, interface: ModelSignature) -> bool:
+    count = min(max(interface.classes, 4), MAX_CLASSES_PROBED)
     inputs = torch.randn(count, *interface.shape, generator=torch.Generator().manual_seed(0))
     targets = (
         torch.arange(count) % interface.classes

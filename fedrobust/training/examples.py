@@ -12,7 +12,7 @@ from fedrobust.data.scaling import ARRAY, NONE, PIXELS, Scaling
 from fedrobust.models.loss import Loss, with_batch_axis
 from fedrobust.objectives.base import Batch
 
-MOST_CLASSES_PROBED = 256
+MAX_CLASSES_PROBED = 256
 
 
 def torch_device(on_gpu: bool) -> torch.device:
@@ -51,7 +51,7 @@ class Examples:
         self.device, self.are_tokens, self.are_pixels = device, tokens, scaling == PIXELS
         self.shape = federation.example_shape
         self.has_gaps = federation.schema is not None
-        self.are_amounts = federation.task == "regression"
+        self.is_regression = federation.task == "regression"
         with warnings.catch_warnings():
             # Workers share the arrays read-only, and nothing here writes to them.
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
@@ -80,7 +80,7 @@ class Examples:
 
     def targets(self, rows: torch.Tensor) -> torch.Tensor:
         labels = self.labels[rows]
-        return (labels - self.origin) / self.unit if self.are_amounts else labels
+        return (labels - self.origin) / self.unit if self.is_regression else labels
 
     def batch(self, rows: torch.Tensor, loss: Loss) -> Batch:
         """Return examples as objectives measure them: arrays as given, and pixels from 0 to 1."""
@@ -100,8 +100,8 @@ class Examples:
         return torch.from_numpy(rows).to(self.device)
 
     def one_of_each_class(self) -> torch.Tensor:
-        classes = self.labels[:0] if self.are_amounts else self.labels.bincount().nonzero()
+        classes = self.labels[:0] if self.is_regression else self.labels.bincount().nonzero()
         rows = [
-            int((self.labels == label).byte().argmax()) for label in classes[:MOST_CLASSES_PROBED]
+            int((self.labels == label).byte().argmax()) for label in classes[:MAX_CLASSES_PROBED]
         ]
         return torch.tensor(rows, dtype=torch.int64, device=self.device)

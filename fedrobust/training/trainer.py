@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedrobust._util.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.data.federation import Federation, Indices
 from fedrobust.data.scaling import Scaling, Totals, take_totals
-from fedrobust.data.split import Portion
+from fedrobust.data.split import ExampleRange
 from fedrobust.errors import InputError
 from fedrobust.models.copying import Hooks, add_hooks, hooks_of
 from fedrobust.models.matching import Match
@@ -29,7 +29,7 @@ from fedrobust.training.requests import CohortUpdate, LocalWork, Plan, Scores
 from fedrobust.training.schedule import Schedule, shuffled_epochs
 
 ROWS_PER_PIECE = 1 << 19
-MOST_PLANS_KEPT = 4
+MAX_PLANS_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Trainer:
         """Adopt a run's plan and scaling, and say which path trains the model and why."""
         self._examples.rescale(scaling)
         if plan not in self._plans:
-            if len(self._plans) == MOST_PLANS_KEPT:
+            if len(self._plans) == MAX_PLANS_KEPT:
                 del self._plans[next(iter(self._plans))]
             with repeatable_float32():
                 self._plans[plan] = self._build(plan)
@@ -86,13 +86,13 @@ class Trainer:
         self,
         state: ModelState,
         users: Indices,
-        portion: Portion,
+        example_range: ExampleRange,
         weights: NDArray[np.float64] | None,
         work: LocalWork,
         step: LocalStep,
         shared: NDArray[Any] | None = None,
     ) -> CohortUpdate:
-        schedule, now = self._schedule(users, portion, work, step), self._now
+        schedule, now = self._schedule(users, example_range, work, step), self._now
         schedule = replace(schedule, shared=shared)
         with repeatable_float32():
             if not now.augmenter:
@@ -109,28 +109,30 @@ class Trainer:
         change = ModelState._make(map(join, zip(*changes, strict=True)))
         return CohortUpdate(change, np.concatenate(failed))
 
-    def score(self, state: ModelState, users: Indices, portion: Portion) -> Scores:
+    def score(self, state: ModelState, users: Indices, example_range: ExampleRange) -> Scores:
         with repeatable_float32():
-            parts = [self._score(state, *piece) for piece in self._pieces(users, portion)]
+            parts = [self._score(state, *piece) for piece in self._pieces(users, example_range)]
         return Scores(*np.hstack(parts))
 
     def objective_values(
-        self, state: ModelState, users: Indices, portion: Portion, work: LocalWork
+        self, state: ModelState, users: Indices, example_range: ExampleRange, work: LocalWork
     ) -> NDArray[np.float64]:
         """Return each user's mean of the local objective, such as their loss under attack."""
         loop = self._now.with_objective
         assert loop
-        schedule = self._schedule(users, portion, work, LocalStep(0.0), epochs=1)
+        schedule = self._schedule(users, example_range, work, LocalStep(0.0), epochs=1)
         with repeatable_float32():
             return loop.objective_values(state, schedule)
 
-    def joint_counts(self, state: ModelState, users: Indices, portion: Portion) -> NDArray[Any]:
+    def joint_counts(
+        self, state: ModelState, users: Indices, example_range: ExampleRange
+    ) -> NDArray[Any]:
         """Sum these users' predicted probabilities by class and sensitive group."""
         loop, groups = self._now.with_objective, self._examples.groups
         if not (loop and isinstance(loop.objective, Renyi)) or groups is None:
             raise InputError("counts need the Rényi objective, and a sensitive attribute")
         total: Any = 0
-        for positions, _ in self._pieces(users, portion):
+        for positions, _ in self._pieces(users, example_range):
             rows, done = torch.from_numpy(positions).to(groups.device), 0
             for outputs in self._now.scoring.logits(state, rows):
                 theirs = groups[rows[done : (done := done + len(outputs))]]
@@ -138,36 +140,42 @@ class Trainer:
                 total += joint_counts(probabilities, theirs, self.federation.group_count)
         return total.cpu().numpy()
 
-    def totals(self, users: Indices, portion: Portion) -> Totals:
-        return take_totals(self.federation, (rows for rows, _ in self._pieces(users, portion)))
+    def totals(self, users: Indices, example_range: ExampleRange) -> Totals:
+        return take_totals(
+            self.federation, (rows for rows, _ in self._pieces(users, example_range))
+        )
 
-    def count(self, users: Indices, portion: Portion) -> int:
-        return sum(len(rows) for rows, _ in self._pieces(users, portion))
+    def count(self, users: Indices, example_range: ExampleRange) -> int:
+        return sum(len(rows) for rows, _ in self._pieces(users, example_range))
 
-    def typical_targets(self, users: Indices, portion: Portion) -> tuple[NDArray[Any], Indices]:
+    def typical_targets(
+        self, users: Indices, example_range: ExampleRange
+    ) -> tuple[NDArray[Any], Indices]:
         """Return the classes with their counts, or the median amount with the count of all."""
         labels = self.federation.labels
-        targets = np.concatenate([labels[rows] for rows, _ in self._pieces(users, portion)])
+        targets = np.concatenate([labels[rows] for rows, _ in self._pieces(users, example_range)])
         if self.federation.classes or not len(targets):
             return np.unique(targets[self.setup.model.loss.counts(targets)], return_counts=True)
         return np.array([np.median(targets)]), np.array([len(targets)])
 
     def constant_errors(
-        self, prediction: float, users: Indices, portion: Portion
+        self, prediction: float, users: Indices, example_range: ExampleRange
     ) -> NDArray[np.float64]:
         errors = []
-        for rows, sizes in self._pieces(users, portion):
+        for rows, sizes in self._pieces(users, example_range):
             targets = self.federation.labels[rows]
             misses = np.abs(targets.astype(np.float64) - prediction)
             misses = misses.clip(max=1) if self.federation.classes else misses
             errors.append(user_means(misses, sizes, self.setup.model.loss.counts(targets)))
         return np.concatenate(errors)
 
-    def _pieces(self, users: Indices, portion: Portion) -> Iterator[tuple[Indices, Indices]]:
+    def _pieces(
+        self, users: Indices, example_range: ExampleRange
+    ) -> Iterator[tuple[Indices, Indices]]:
         """Yield rows and sizes a few users at a time, so that memory does not grow with them."""
         turns = self.federation.sizes[users].cumsum() // ROWS_PER_PIECE
         for group in np.split(users, np.flatnonzero(np.diff(turns)) + 1):
-            yield portion.rows(self.federation, group, self._keys[group])
+            yield example_range.rows(self.federation, group, self._keys[group])
 
     def _build(self, plan: Plan) -> _Prepared:
         setup, largest = self.setup, int(self.federation.sizes.max())
@@ -187,9 +195,14 @@ class Trainer:
         return _Prepared(plan, description, scoring, training, augmenter, loop)
 
     def _schedule(
-        self, users: Indices, portion: Portion, work: LocalWork, step: LocalStep, epochs: int = 0
+        self,
+        users: Indices,
+        example_range: ExampleRange,
+        work: LocalWork,
+        step: LocalStep,
+        epochs: int = 0,
     ) -> Schedule:
-        rows, sizes = portion.rows(self.federation, users, self._keys[users])
+        rows, sizes = example_range.rows(self.federation, users, self._keys[users])
         schedule = shuffled_epochs(
             sizes.cumsum() - sizes,
             sizes,
@@ -200,10 +213,10 @@ class Trainer:
         )
         steps = schedule.steps.clip(max=work.max_steps) if work.max_steps else schedule.steps
         if work.stragglers:
-            luck = uniform(round_keys(self._keys[users], work.seed, work.round, Purpose.STRAGGLERS))
+            draw = uniform(round_keys(self._keys[users], work.seed, work.round, Purpose.STRAGGLERS))
             # A straggler's luck is uniform below the chance, so it also picks how far they get.
-            reached = 1 + (luck / work.stragglers * (steps - 1)).astype(np.int64)
-            steps = np.where(luck < work.stragglers, reached, steps)
+            reached = 1 + (draw / work.stragglers * (steps - 1)).astype(np.int64)
+            steps = np.where(draw < work.stragglers, reached, steps)
         if steps is not schedule.steps:
             schedule = schedule.cut_short(steps)
         return replace(schedule, rows=rows[schedule.rows])
@@ -231,7 +244,7 @@ class Trainer:
                 losses = torch.stack([loss.of_batch(*pair) for pair in pairs])
             outcomes[0] = losses.repeat_interleave(torch.from_numpy(sizes).to(examples.device))
         values = outcomes.cpu().numpy().astype(np.float64)
-        if not examples.are_amounts:
+        if not examples.is_regression:
             values[1, np.isnan(values[0])] = 1
         counted = loss.counts(self.federation.labels[positions])
         return np.stack([user_means(values[0], sizes), user_means(values[1], sizes, counted)])

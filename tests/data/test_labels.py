@@ -65,8 +65,8 @@ def test_whole_amounts_never_become_classes(kind, rows):
 
 
 def test_a_run_that_took_amounts_for_classes_finds_its_data_again():
-    prices = np.random.default_rng(0).integers(2000, 9000, 200)
-    data, then = federation(prices), federation(prices, task="classification")
-    assert (data.task, then.classes) == ("regression", prices.max() + 1)
+    penalty_gradient = np.random.default_rng(0).integers(2000, 9000, 200)
+    data, then = federation(penalty_gradient), federation(penalty_gradient, task="classification")
+    assert (data.task, then.classes) == ("regression", penalty_gradient.max() + 1)
     assert as_in_format_1(data).fingerprint == then.fingerprint != data.fingerprint
-    assert as_in_format_1(federation(prices / 7)).task == "regression"
+    assert as_in_format_1(federation(penalty_gradient / 7)).task == "regression"

@@ -60,7 +60,7 @@ def test_a_split_within_users_puts_each_row_on_one_side(sizes, seed):
     settings = Settings(split="within", test_fraction=0.3, validation_fraction=0.1, seed=seed)
     sides, everything = split_users(data.sizes, settings), []
     for side in sides.values():
-        rows, sizes = side.portion.rows(data, side.users, user_keys(data.users[side.users]))
+        rows, sizes = side.example_range.rows(data, side.users, user_keys(data.users[side.users]))
         assert np.array_equal(
             np.searchsorted(data.offsets, rows, "right") - 1, side.users.repeat(sizes)
         )
@@ -76,7 +76,7 @@ def test_held_out_rows_within_users_never_train():
     first = quietly(data, **options)
     assert first.users["split"].tolist() == ["train"] + ["train", "test"] * 3
     side = split_users(data.sizes, Settings(**options))["test"]
-    rows, _ = side.portion.rows(data, side.users, user_keys(data.users[side.users]))
+    rows, _ = side.example_range.rows(data, side.users, user_keys(data.users[side.users]))
     data.features[rows] *= -1
     second = quietly(data, **options)
     assert np.array_equal(flat(first.model), flat(second.model))

@@ -92,7 +92,7 @@ def test_a_loop_that_sleeps_for_nodes_fails_but_one_that_works_does_not(monkeypa
                 grid.get_node_ids()
                 between()
 
-    monkeypatch.setattr(waiting, "MOST_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(waiting, "MAX_IDLE_SECONDS", 0.05)
     poll(lambda: sum(range(2_000_000)))
     with pytest.raises(fr.InputError, match="waiting for more nodes than the 4 there are"):
         poll(lambda: time.sleep(0.05))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedrobust as fr
-from clients.app import FEWEST_EXAMPLES_SUMMED
+from clients.app import MIN_EXAMPLES_SUMMED
 from fedrobust.data.scaling import PIXELS, ScalingKind
 from fedrobust.flower.client import client_app
 from fedrobust.flower.grid import FIRST_NODE_ID, WorkerGrid, serve
@@ -127,10 +127,10 @@ def test_no_reply_holds_a_raw_example_even_from_a_node_with_only_one():
         return any(seen)
 
     assert leaks()
-    assert not leaks(fewest_summed=FEWEST_EXAMPLES_SUMMED)
+    assert not leaks(min_summed=MIN_EXAMPLES_SUMMED)
 
 
 @given(st.lists(st.integers(1, 500), min_size=1, max_size=50), st.integers(1, 6))
-def test_hands_differ_by_at_most_one_user(sizes, hands):
-    loads = np.bincount(deal_by_size(np.array(sizes), hands), sizes, minlength=hands)
+def test_hands_differ_by_at_most_one_user(sizes, shards):
+    loads = np.bincount(deal_by_size(np.array(sizes), shards), sizes, minlength=shards)
     assert loads.max() - loads.min() <= max(sizes)

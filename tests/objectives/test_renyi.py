@@ -30,7 +30,7 @@ def test_independence_identity_and_empty_classes():
         (np.r_[table, [[0] * 4]], second**2),
     ):
         assert renyi_squared(torch.tensor(counts)) == pytest.approx(wanted, abs=1e-9)
-        assert Renyi.prices(torch.tensor(counts)).isfinite().all()
+        assert Renyi.penalty_gradient(torch.tensor(counts)).isfinite().all()
 
 
 def segregated():

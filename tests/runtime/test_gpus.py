@@ -6,7 +6,7 @@ import torch
 import fedrobust as fr
 from fedrobust.runtime import gpus, placement
 
-LARGE = placement.Job(30, 6000, examples_in_all=1e6, parameters=115_000)
+LARGE = placement.JobSize(30, 6000, examples_in_all=1e6, parameters=115_000)
 
 
 @pytest.fixture(params=["the driver is too old", "the build has no code for it"])

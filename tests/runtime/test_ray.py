@@ -32,7 +32,7 @@ def simulate(model="mlp", **options):
 
 def test_300_users_a_round_repeat_exactly_and_leave_no_trace(tmp_path, monkeypatch):
     environment, first = dict(os.environ), simulate(rounds=3, workers=2, out=tmp_path / "a")
-    monkeypatch.setattr("fedrobust.runtime.sharing.FEWEST_BYTES", 0)
+    monkeypatch.setattr("fedrobust.runtime.sharing.MIN_BYTES", 0)
     second = simulate(rounds=3, workers=2, out=tmp_path / "b")
     assert isinstance(CROWD.features.base, np.memmap)
     assert np.array_equal(flat(first.model), flat(second.model))
@@ -123,7 +123,7 @@ class TestInACallersSession:
             answer_all(workers, [1])
 
     def test_a_sweep_in_stretches_gives_each_run_its_own_result(self, monkeypatch):
-        monkeypatch.setattr("fedrobust.simulation.scheduler.SECONDS_PER_STRETCH", 0)
+        monkeypatch.setattr("fedrobust.simulation.scheduler.SECONDS_PER_SEGMENT", 0)
         strategies = [
             "minmax:server_optimizer=adam",
             "flower.FedAvgM:server_momentum=0.5",
@@ -156,7 +156,7 @@ class TestInACallersSession:
 
     def test_the_default_fits_the_session(self, monkeypatch):
         monkeypatch.setattr(placement, "usable_cores", lambda: 64)
-        assert placement.place("cpu", None, placement.Job(100, 1e9, 1e9, 1000)).workers == 2
+        assert placement.place("cpu", None, placement.JobSize(100, 1e9, 1e9, 1000)).workers == 2
 
 
 @pytest.mark.parametrize(("workers", "gpus"), [(1, 1), (3, 1), (7, 1), (3, 2), (2, 4)])
@@ -180,7 +180,7 @@ def test_gpu_shares_fit_every_worker_and_spread_them_evenly(workers, gpus):
 )
 def test_the_default_is_ray_where_it_pays(monkeypatch, cores, change, workers):
     monkeypatch.setattr(placement, "usable_cores", lambda: cores)
-    job = placement.Job(30, examples_per_round=6000, examples_in_all=1e6, parameters=115_000)
+    job = placement.JobSize(30, examples_per_round=6000, examples_in_all=1e6, parameters=115_000)
     assert placement.place("cpu", None, job._replace(**change)).workers == workers
 
 

@@ -69,8 +69,8 @@ def hooked():
 @pytest.mark.parametrize("kind", [LoopPath, VmappedPath, NumbaPath])
 @pytest.mark.parametrize("name", ["convnet", "linear", "mlp"])
 def test_two_epochs_with_short_batches_and_one_example_users(kind, name, monkeypatch):
-    monkeypatch.setattr("fedrobust.training.paths.vmap.path.FEWEST_USERS_ON_CPU", 1)
-    monkeypatch.setattr("fedrobust.training.paths.vmap.path.MOST_ACTIVATION_BYTES_ON_CPU", 1 << 30)
+    monkeypatch.setattr("fedrobust.training.paths.vmap.path.MIN_USERS_ON_CPU", 1)
+    monkeypatch.setattr("fedrobust.training.paths.vmap.path.MAX_ACTIVATION_BYTES_ON_CPU", 1 << 30)
     module = build_model(name, (1, 28, 28), 62, seed=0)
     # With this seed, no pooling window or ReLU is so near a tie that rounding could tip it.
     data = random_federation([1, 4, 5, 11, 1], (1, 28, 28), 62, seed=21)

@@ -21,7 +21,7 @@ from fedrobust.flower.protocol import encode
 from fedrobust.simulation.strategies import Spec
 
 RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-MOST_FAILED_ROUNDS = 5
+MAX_FAILED_ROUNDS = 5
 NEEDS_MESSAGE_API = (
     "RobustFedAvg replaces flwr.serverapp.strategy.FedAvg and needs Flower's Message API: call "
     "its start(grid, arrays) in the ServerApp's @app.main(), not from a server_fn"
@@ -167,7 +167,7 @@ class RobustFedAvg(FedAvg):
         else:
             failure = DivergedError(f"no usable reply by round {round}; lower the learning rate")
         self._failures.append(failure)
-        if len(self._failures) >= MOST_FAILED_ROUNDS or not (answered or self._has_trained):
+        if len(self._failures) >= MAX_FAILED_ROUNDS or not (answered or self._has_trained):
             raise failure
         _log.warning("Skipped a round: %s", failure)
 

@@ -12,7 +12,7 @@ from flwr.serverapp import strategy as stock
 from torch import nn
 
 from fedrobust._util.arrays import Arrays
-from fedrobust._util.errors import blaming
+from fedrobust._util.errors import wrap_user_errors
 from fedrobust._util.seeding import seeded_globals
 from fedrobust.aggregators.sampling import draw_cohort
 from fedrobust.errors import InputError
@@ -99,7 +99,7 @@ class StockStrategy(stock.Strategy):
     def _calling(self, round: int, phase: int) -> Iterator[None]:
         with (
             seeded_globals(self._participants.settings.seed, round, phase),
-            blaming(type(self._strategy).__name__, round),
+            wrap_user_errors(type(self._strategy).__name__, round),
         ):
             yield
 

@@ -57,25 +57,25 @@ class Batchable(TorchFunctionMode):
         layers: int,
         dropout: float,
         training: bool,
-        both_ways: bool,
+        bidirectional: bool,
         batch_first: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         x, count = x.transpose(0, 1) if batch_first else x, 2 + 2 * biased
         ends: list[Tensor] = []
         for layer in range(layers):
             self.replaced += 1
-            x, ways = self._dropout(x, dropout, training and layer > 0), []
-            for backwards in range(1 + both_ways):
-                inward, across, *biases = weights[count * len(ends) :][:count]
+            x, directions = self._dropout(x, dropout, training and layer > 0), []
+            for backwards in range(1 + bidirectional):
+                w_ih, w_hh, *biases = weights[count * len(ends) :][:count]
                 hidden, cell, outputs = start[0][len(ends)], start[1][len(ends)], []
-                steps = (x @ inward.mT + sum(biases)).unbind()
+                steps = (x @ w_ih.mT + sum(biases)).unbind()
                 for step in steps[:: 1 - 2 * backwards]:
-                    write, keep, value, show = (step + hidden @ across.mT).chunk(4, dim=-1)
-                    cell = keep.sigmoid() * cell + write.sigmoid() * value.tanh()
-                    outputs.append(hidden := show.sigmoid() * cell.tanh())
-                ways.append(torch.stack(outputs[:: 1 - 2 * backwards]))
+                    i, f, g, o = (step + hidden @ w_hh.mT).chunk(4, dim=-1)
+                    cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+                    outputs.append(hidden := o.sigmoid() * cell.tanh())
+                directions.append(torch.stack(outputs[:: 1 - 2 * backwards]))
                 ends.append(torch.stack([hidden, cell]))
-            x = torch.cat(ways, dim=-1)
+            x = torch.cat(directions, dim=-1)
         hiddens, cells = torch.stack(ends, dim=1)
         return x.transpose(0, 1) if batch_first else x, hiddens, cells
 

@@ -23,8 +23,8 @@ from fedrobust.training.paths.vmap.ops import Batchable
 
 CPU_BYTES_PER_GROUP = 16 << 20
 # Past these the loop is as fast on a CPU, with its fused attention, LSTM and convolutions.
-FEWEST_USERS_ON_CPU = 4
-MOST_ACTIVATION_BYTES_ON_CPU = 512 << 10
+MIN_USERS_ON_CPU = 4
+MAX_ACTIVATION_BYTES_ON_CPU = 512 << 10
 
 
 class VmappedPath(BatchedPath):
@@ -56,7 +56,7 @@ class VmappedPath(BatchedPath):
         budget = GPU_BYTES_PER_GROUP if on_gpu else CPU_BYTES_PER_GROUP
         capacity = group_size(budget, 2 * (4 * size + activations), workload.largest_cohort)
         if not on_gpu and (
-            activations > MOST_ACTIVATION_BYTES_ON_CPU or capacity < FEWEST_USERS_ON_CPU
+            activations > MAX_ACTIVATION_BYTES_ON_CPU or capacity < MIN_USERS_ON_CPU
         ):
             raise UnsupportedError("the steps are too large, or the users too few, for that to pay")
         self._keys = torch.zeros(capacity, dtype=torch.int32, device=self.device)

@@ -12,9 +12,9 @@ from fedrobust.training.paths.fused.gpu.launches import Network
 from fedrobust.training.paths.fused.path import ALIGNMENT, FusedPath
 
 HALF = torch.bfloat16
-MOST_CLASSES = 16_384
+MAX_CLASSES = 16_384
 BYTES_PER_EVALUATION = 256 << 20
-MOST_EXAMPLES_PER_EVALUATION = 32_768
+MAX_EXAMPLES_PER_EVALUATION = 32_768
 
 
 class TritonPath(FusedPath):
@@ -30,7 +30,7 @@ class TritonPath(FusedPath):
             placed.block.input_size + placed.block.output_size * (1 + placed.block.pool**2)
             for placed in self.chain
         )
-        if workload.batch_size * numbers >= 2**31 or self.classes > MOST_CLASSES:
+        if workload.batch_size * numbers >= 2**31 or self.classes > MAX_CLASSES:
             raise UnsupportedError("the batch or the number of classes is too large for them")
 
         per_user = 6 * self.row_size + dtype.itemsize * workload.batch_size * numbers
@@ -49,7 +49,7 @@ class TritonPath(FusedPath):
 
         # Evaluation is one user with a large batch, who borrows the first row of parameters.
         per_example = dtype.itemsize * sum(placed.block.input_size for placed in self.chain)
-        self._chunk = max(1, min(BYTES_PER_EVALUATION // per_example, MOST_EXAMPLES_PER_EVALUATION))
+        self._chunk = max(1, min(BYTES_PER_EVALUATION // per_example, MAX_EXAMPLES_PER_EVALUATION))
         self.evaluation = Network(
             self.chain, self._weights[:1], self._operands[:1], self._chunk, False
         )
