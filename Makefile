@@ -2,17 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= femnist
 
-.PHONY: run test lint benchmark gpu-check
+.PHONY: run test test-slow lint docs benchmark gpu-check
 
 run: .venv/installed
 	$(BIN)/python simulations/emnist.py $(ARGS)
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 benchmark: .venv/installed-peers
@@ -35,7 +42,7 @@ gpu-check: .venv/installed-dev .venv/installed-peers
 	$(BIN)/python -m benchmarks.models
 
 .venv/installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit("fedrobust needs Python 3.11+: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "fedrobust needs Python 3.11 to 3.14: try make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@echo "Installing into .venv. PyTorch is large, so the first time takes a few minutes."
 	$(BIN)/python -m pip install --quiet --editable .

@@ -9,8 +9,9 @@ from functools import partial
 import numpy as np
 
 from fedrobust.aggregators.base import Aggregator, Cohort, Population
+from fedrobust.aggregators.registry import AGGREGATORS
 from fedrobust.aggregators.running_rule import RunningRule
-from fedrobust.simulation.strategies import BUILT_IN, Spec
+from fedrobust.simulation.strategies import StrategySpec
 
 USERS = 100_000
 VARIANTS = (
@@ -24,8 +25,8 @@ def main() -> None:
     random = np.random.default_rng(0)
     users, sizes = np.char.add("user", np.arange(USERS).astype(str)), random.integers(1, 500, USERS)
     cohort = Cohort(np.sort(users), sizes, random.gamma(2, 0.5, USERS), round=1)
-    for spec in (*BUILT_IN, *VARIANTS):
-        rule = Spec(spec).build().rule
+    for spec in (*AGGREGATORS, *VARIANTS):
+        rule = StrategySpec(spec).build().strategy
         assert isinstance(rule, Aggregator)
         weigh = partial(RunningRule(rule, Population(cohort.users, sizes)).weights, cohort)
         print(f"{spec}: {1000 * np.median(timeit.repeat(weigh, number=1, repeat=9)):.1f} ms")

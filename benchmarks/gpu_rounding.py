@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from fedrobust.training.paths.fused.cpu.stage import Rows, Stage
 
+from fedrobust._util.arrays import ModelState
 from fedrobust.cli import run
-from fedrobust.models.state import ModelState
 from fedrobust.training.paths.base import Workload
 from fedrobust.training.paths.fused.cpu import path, stage
 

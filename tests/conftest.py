@@ -54,4 +54,4 @@ def real_adult():
 @pytest.fixture
 def no_report(monkeypatch):
     """Only to save time."""
-    monkeypatch.setattr("fedrobust.simulation.scheduler.Runner.report", lambda *_: None)
+    monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)

@@ -10,9 +10,10 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from fedrobust.aggregators.registry import AGGREGATORS
 from fedrobust.cli import main
 from fedrobust.models.building import build_model
-from fedrobust.simulation.strategies import BUILT_IN, Spec
+from fedrobust.simulation.strategies import StrategySpec
 from tests.helpers import handwriting, read_csv
 
 SCRIPT = Path(__file__).parents[1] / "simulations/emnist.py"
@@ -135,9 +136,9 @@ def test_every_listed_strategy_can_be_pasted_back(capsys):
     listed = [
         line for line in capsys.readouterr().out.splitlines() if line[:1].islower() and "=" in line
     ]
-    assert [spec.partition(":")[0] for spec in listed] == list(BUILT_IN)
+    assert [spec.partition(":")[0] for spec in listed] == list(AGGREGATORS)
     for spec in listed:
-        assert Spec(spec).build() == Spec(spec.partition(":")[0]).build()
+        assert StrategySpec(spec).build() == StrategySpec(spec.partition(":")[0]).build()
 
 
 def test_a_run_is_never_overwritten(archive, capsys):

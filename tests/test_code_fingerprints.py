@@ -143,9 +143,7 @@ def test_neighbour_files_count_and_the_folder_does_not(tmp_path, monkeypatch):
 
 
 def test_a_resume_refuses_edited_code_and_follows_a_moved_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "fedrobust.simulation.scheduler.Runner.report", lambda *_: None
-    )  # only to save time
+    monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)  # only to save time
     source = """import torch, fedrobust
 class Net(torch.nn.Linear):
     def __init__(self): super().__init__(6, 3)

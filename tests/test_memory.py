@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from fedrobust import memory
+from fedrobust._util import memory
 
 
 @pytest.mark.parametrize(

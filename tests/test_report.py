@@ -11,6 +11,7 @@ import fedrobust as fr
 from fedrobust.cli import main
 from fedrobust.cli.default_folder import named_or_new_folder
 from fedrobust.cli.tables import print_outcome
+from fedrobust.report import page as page_module
 from fedrobust.report.differences import paired_difference
 from fedrobust.report.figures import FIGURES
 from fedrobust.report.study import read_study
@@ -79,7 +80,7 @@ def test_luck_is_seldom_called_real_however_coarse_the_errors(seeds, examples):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("fedrobust.report.page.FIGURES", {})  # only to save time
+    monkeypatch.setattr(page_module, "FIGURES", {})  # only to save time
 
 
 def table_rows(folder):
@@ -138,7 +139,7 @@ def test_few_sites_lead_and_attacks_and_fairness_follow(tmp_path, capsys):
 
 
 def test_images_are_kept_only_while_they_are_asked_for(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrobust.report.page.FIGURES", {"images": FIGURES["images"]})
+    monkeypatch.setattr(page_module, "FIGURES", {"images": FIGURES["images"]})
     arrays = handwriting(8)
     data = fr.Federation.from_arrays(arrays["images"][:, None], arrays["labels"], arrays["writer"])
 
@@ -162,9 +163,7 @@ def test_images_are_kept_only_while_they_are_asked_for(tmp_path, monkeypatch):
 
 
 def test_one_name_for_different_code_is_not_one_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "fedrobust.simulation.scheduler.Runner.report", lambda *_: None
-    )  # only to save time
+    monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)  # only to save time
     monkeypatch.chdir(tmp_path)
     rules = [lambda _, it: it.sizes, lambda _, it: it.sizes, lambda _, it: it.losses]
     for seed, (out, weights) in enumerate(zip("abc", rules, strict=True)):
@@ -183,9 +182,7 @@ def test_commands_of_one_second_get_folders_of_their_own(tmp_path, monkeypatch):
 
 
 def test_folders_are_pooled_only_where_their_runs_are_alike(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(
-        "fedrobust.simulation.scheduler.Runner.report", lambda *_: None
-    )  # only to save time
+    monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)  # only to save time
     monkeypatch.chdir(tmp_path)
     data = random_federation([9] * 12)
     quietly(data, out="a")

@@ -31,9 +31,7 @@ pytestmark = pytest.mark.usefixtures("checkpoint_every_round")
 def checkpoint_every_round(monkeypatch, tmp_path):
     monkeypatch.setattr("fedrobust.simulation.scheduler.SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr("fedrobust.simulation.scheduler.TRAINING_PER_CHECKPOINT_COST", 0)
-    monkeypatch.setattr(
-        "fedrobust.simulation.scheduler.Runner.report", lambda *_: None
-    )  # only to save time
+    monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)  # only to save time
     monkeypatch.chdir(tmp_path)
     np.savez("hand.npz", **handwriting())
 
@@ -98,24 +96,23 @@ def test_a_finished_run_is_extended_and_not_redone():
     assert json.loads(Path("o/summary.json").read_text())["runs"][0]["rounds"] == 7
 
 
-def test_an_interrupted_extension_keeps_the_finished_results_and_can_be_shortened(monkeypatch):
-    def stop_the_second(_, task, report):
-        if (task.run.label, report.round) == ("tilted", 5):
+def test_an_interrupted_extension_keeps_the_finished_results_and_can_be_shortened():
+    def stop_the_second(report):
+        if (report.strategy, report.round) == ("tilted", 5):
             raise KeyboardInterrupt
 
     def sweep(rounds):
-        fr.sweep(DATA, "linear", ["fedavg", "tilted"], rounds=rounds, out="o", progress=False)
+        options = {"out": "o", "progress": False, "callbacks": [stop_the_second]}
+        fr.sweep(DATA, "linear", ["fedavg", "tilted"], rounds=rounds, **options)
 
     def listed():
         return [run["rounds"] for run in json.loads(Path("o/summary.json").read_text())["runs"]]
 
     sweep(3)
-    with monkeypatch.context() as patch:
-        patch.setattr("fedrobust.simulation.scheduler.Runner._show_round", stop_the_second)
-        for _ in range(2):
-            with pytest.raises(KeyboardInterrupt):
-                sweep(6)
-            assert listed() == [6, 3]
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            sweep(6)
+        assert listed() == [6, 3]
     with pytest.raises(KeyboardInterrupt):
         quietly(DATA, rounds=10_000, out="p", callbacks=interrupt_at(4))
     assert quietly(DATA, rounds=5, out="p", resume=True).summary["rounds"] == 5
@@ -149,20 +146,16 @@ def test_other_weights_and_parameters_under_any_name_are_noticed():
 
 
 def test_a_run_whose_checkpoint_is_deleted_stays_in_the_summary(monkeypatch):
-    def sweep(*strategies):
-        fr.sweep(DATA, "linear", strategies, rounds=3, out="o", progress=False)
-
-    def stop(*_):
-        raise KeyboardInterrupt
+    def sweep(*strategies, **options):
+        fr.sweep(DATA, "linear", strategies, rounds=3, out="o", progress=False, **options)
 
     sweep("fedavg", "tilted")
     before = Path("o/users.csv").read_bytes()
     next(Path("o").glob("runs/02*/checkpoint.npz")).unlink()
     with pytest.raises(fr.InputError, match="holds tilted, seed 0"):
         sweep("fedavg", "minmax")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr("fedrobust.simulation.scheduler.Runner._show_round", stop)
-        sweep("fedavg", "tilted")
+    with pytest.raises(KeyboardInterrupt):
+        sweep("fedavg", "tilted", callbacks=interrupt_at(1))
     assert Path("o/users.csv").read_bytes() == before
     sweep("fedavg", "tilted")
     assert (Path("o/users.csv").read_bytes(), len(list(Path("o/runs").iterdir()))) == (before, 2)
@@ -279,12 +272,12 @@ def test_a_signal_stops_the_workers_and_leaves_a_run_that_resumes(stop, seeds):
     alive = psutil.wait_procs(children, timeout=20)[1]
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
-    def stop_at_once(_, task, report):
-        seen.append(report.round)
+    def stop_at_once(_, run, rounds):
+        seen.append(rounds)
         raise KeyboardInterrupt
 
     seen = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fedrobust.simulation.scheduler.Runner._show_round", stop_at_once)
+        patch.setattr("fedrobust.simulation.progress.Progress.show", stop_at_once)
         assert main(["run", *flags, "--workers", "0", "--resume"]) == 130
-    assert seen[0] > 1
+    assert seen[0] > 0

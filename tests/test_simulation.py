@@ -182,7 +182,7 @@ def test_an_error_in_the_model_surfaces_with_its_traceback():
 )
 @pytest.mark.filterwarnings("ignore:Using a target size")
 def test_bad_input_is_refused_before_any_worker_starts(options, message, monkeypatch):
-    monkeypatch.delattr("fedrobust.simulation.launch.start_workers")
+    monkeypatch.delattr("fedrobust.simulation.scheduler.start_workers")
     with pytest.raises(fr.InputError, match=message):
         simulate(**options)
 

@@ -11,12 +11,11 @@ from benchmarks.trial import Trial
 from fedrobust.data.scaling import scaling_kind
 from fedrobust.data.split import ExampleRange, Split
 from fedrobust.flower.participants import Participants
-from fedrobust.flower.protocol import encode
 from fedrobust.models.matching import Match
 from fedrobust.models.state import read_state
-from fedrobust.runtime.placement import place
+from fedrobust.runtime.placement import JobSize, place
 from fedrobust.runtime.start import start_workers
-from fedrobust.simulation.launch import nodes_on, simulated_node, size_up
+from fedrobust.simulation.scheduler import nodes_on, simulated_node
 from fedrobust.training.trainer import TrainerSetup
 
 
@@ -37,7 +36,7 @@ def run(trial: Trial) -> nn.Module | float:
         trial.path = result.summary["training_path"].partition(";")[0]
         return result.model
 
-    placement = place(trial.device, workers, size_up(data, module, [case.settings]))
+    placement = place(trial.device, workers, JobSize.of(data.sizes, module, [case.settings]))
     node = partial(
         simulated_node,
         TrainerSetup(Match(module, scaling=scaling_kind(data)), trial.device, precision),
@@ -45,9 +44,9 @@ def run(trial: Trial) -> nn.Module | float:
     with start_workers(placement, node, data) as pool:
         participants = Participants(nodes_on(pool)(placement.shards), case.settings)
         trial.path = participants.training_path.partition(";")[0]
-        arrays = encode(**read_state(module)._asdict())
+        state = read_state(module)
         everyone = Split(np.arange(len(data.users)), data.sizes, ExampleRange())
         for _ in range(case.rounds):
-            scores = participants.score(arrays, everyone)
+            scores = participants.score(state, everyone)
             trial.end_round()
     return float(np.average(scores.losses, weights=data.sizes))

@@ -1,12 +1,22 @@
-"""Named arrays, in sections: `section/name`."""
+"""The two forms in which numbers travel: flat vectors, and named arrays in sections."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
+
+
+class ModelState(NamedTuple):
+    """A model, or a change to one, as two flat vectors.
+
+    Trainable parameters are float32. Buffers, such as BatchNorm's statistics, are float64.
+    """
+
+    parameters: NDArray[Any]
+    buffers: NDArray[Any]
 
 
 def joined(**sections: Mapping[str, NDArray[Any]]) -> Arrays:

@@ -1,17 +1,60 @@
-"""Parameters as text: `key=value,key=value`."""
+"""The one parser for things that are given as text, such as strategies, objectives and models.
+
+A spec is `name`, `name:key=value,key=value`, `name(key=value)` or `path/to/file.py:Name:key=value`.
+"""
 
 import ast
 import inspect
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+from fedrobust._util.errors import wrap_user_errors
+from fedrobust._util.user_code import load_definition
 from fedrobust.errors import InputError
 
+_IN_FILE = re.compile(r"(?P<file>.+?\.py):(?P<name>\w+):?(?P<arguments>.*)")
 
-def parse_assignments(text: str) -> dict[str, Any]:
-    pairs = (pair.partition("=") for pair in split_commas(text) if pair.strip())
-    return {parse_key(key): parse_value(value) for key, _, value in pairs}
+
+class Spec(NamedTuple):
+    """A class or function, and the values that the text gives it. `subject` names it in errors."""
+
+    factory: Callable[..., Any]
+    values: dict[str, Any]
+    subject: str
+
+    def build(self, *arguments: Any) -> Any:
+        self.require_fit(len(arguments))
+        with wrap_user_errors(self.subject):
+            return self.factory(*arguments, **self.values)
+
+    def require_fit(self, positional: int = 0) -> None:
+        if missing := ", ".join(sorted(getattr(self.factory, "__abstractmethods__", ()))):
+            raise InputError(f"{self.subject} has no method {missing}")
+        signature = inspect.signature(self.factory)
+        try:
+            signature.bind(*[None] * positional, **self.values)
+        except TypeError as error:
+            accepted = ", ".join(list(signature.parameters)[positional:]) or "none"
+            raise InputError(f"{self.subject}: {error}; its parameters are: {accepted}") from error
+
+
+def parse_spec(
+    kind: str, text: str, registry: Mapping[str, Callable[..., Any]], *, files: bool = False
+) -> Spec:
+    """Look the name up in `registry`, in any letter case. With `files`, a file may have it."""
+    if not isinstance(text, str):
+        raise InputError(f"the {kind} must be text, such as {next(iter(registry))!r}; got {text!r}")
+    subject = f"{kind} {text!r}"
+    if files and (in_file := _IN_FILE.fullmatch(text)):
+        factory = load_definition(in_file["file"], in_file["name"])
+        return Spec(factory, _parse_values(in_file["arguments"]), subject)
+    name, _, arguments = re.sub(r"^([^:(]*)\((.*)\)$", r"\1:\2", text).partition(":")
+    factories = {_normal(key): factory for key, factory in registry.items()}
+    if _normal(name) not in factories:
+        own = ", or give path/to/file.py:Name" if files else ""
+        raise InputError(f"unknown {kind} {name!r}; choose from {', '.join(registry)}{own}")
+    return Spec(factories[_normal(name)], _parse_values(arguments), subject)
 
 
 def split_commas(text: str) -> list[str]:
@@ -31,10 +74,10 @@ def parse_value(text: str) -> Any:
         return text.strip()
 
 
-def require_keywords(function: Callable[..., Any], keywords: dict[str, Any], owner: str) -> None:
-    signature = inspect.signature(function)
-    try:
-        signature.bind(**keywords)
-    except TypeError as error:
-        accepted = ", ".join(signature.parameters) or "none"
-        raise InputError(f"{owner}: {error}; its parameters are: {accepted}") from error
+def _parse_values(text: str) -> dict[str, Any]:
+    pairs = (pair.partition("=") for pair in split_commas(text) if pair.strip())
+    return {parse_key(key): parse_value(value) for key, _, value in pairs}
+
+
+def _normal(name: str) -> str:
+    return parse_key(name).lower()

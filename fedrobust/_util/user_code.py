@@ -11,16 +11,12 @@ from typing import Any
 from fedrobust._util.errors import wrap_user_errors
 from fedrobust.errors import InputError
 
-IN_FILE = re.compile(r"(?P<file>.+?\.py):(?P<name>\w+):?(?P<arguments>.*)")
 _neighbours: dict[str, tuple[Path, bytes]] = {}
 
 
-def load_definition(reference: str) -> Any:
+def load_definition(file: str, name: str) -> Any:
     """Run the file, and return the class or function of that name."""
-    match = IN_FILE.fullmatch(reference)
-    if not match:
-        raise InputError(f"expected path/to/file.py:name; got {reference!r}")
-    path, name = Path(match["file"]).expanduser(), match["name"]
+    path = Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"no such file: {path}")
     package, root = _package_of(path.resolve())
@@ -64,17 +60,3 @@ def _package_of(file: Path) -> tuple[str, Path]:
     if root == file.parent and re.search(rb"^\s*from\s+\.", file.read_bytes(), re.MULTILINE):
         root = root.parent  # a package needs no __init__.py
     return ".".join(file.parent.relative_to(root).parts), root
-
-
-def load_loss(reference: str) -> Any:
-    """Return a loss from a file, or by the name of its class in `torch.nn`."""
-    from torch import nn
-
-    if ".py" in reference:
-        loss = load_definition(reference)
-    elif reference.endswith("Loss") and hasattr(nn, reference):
-        loss = getattr(nn, reference)
-    else:
-        raise InputError(f"loss must be FILE.py:NAME or a name such as L1Loss; got {reference!r}")
-    with wrap_user_errors(reference):
-        return loss() if isinstance(loss, type) else loss

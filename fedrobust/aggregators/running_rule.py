@@ -27,7 +27,7 @@ class RunningRule:
         # Seeding takes a good part of a fast round, and built-in rules draw nothing.
         is_built_in = type(aggregator).__module__.startswith(f"{__package__}.")
         self._seed = None if is_built_in else seed
-        self._aggregator, self._name = aggregator, type(aggregator).__name__
+        self._aggregator, self.name = aggregator, type(aggregator).__name__
         self.needs_losses = aggregator.needs_losses
         self.needs_updates = (
             type(aggregator).combine is not Aggregator.combine
@@ -37,7 +37,7 @@ class RunningRule:
         first_state = vars(aggregator).setdefault(_FIRST_STATE, aggregator.state)
         vars(aggregator)["state"] = copy.deepcopy(first_state)  # a dataclass may be frozen
         before = attributes_of(aggregator)
-        with self._seeded("setup", 0), wrap_user_errors(f"{self._name}.setup"):
+        with self._seeded("setup", 0), wrap_user_errors(f"{self.name}.setup"):
             aggregator.setup(copy.deepcopy(population))
         self._attributes = attributes_of(aggregator)
         for name, value in self._attributes.items():
@@ -48,7 +48,7 @@ class RunningRule:
         """Return the rule's weights, scaled to sum to 1."""
         with (
             self._seeded("weights", cohort.round),
-            wrap_user_errors(f"{self._name}.weights", cohort.round),
+            wrap_user_errors(f"{self.name}.weights", cohort.round),
         ):
             weights = np.asarray(self._aggregator.weights(copy.deepcopy(cohort)), np.float64)
         if weights.shape != cohort.users.shape:
@@ -62,18 +62,18 @@ class RunningRule:
         else:
             weights = weights / weights.max()  # so that the sum cannot overflow
             return weights / weights.sum()
-        raise InputError(f"{self._name}.weights returned {problem} in round {cohort.round}")
+        raise InputError(f"{self.name}.weights returned {problem} in round {cohort.round}")
 
     def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
         with (
             self._seeded("combine", cohort.round),
-            wrap_user_errors(f"{self._name}.combine", cohort.round),
+            wrap_user_errors(f"{self.name}.combine", cohort.round),
         ):
             combined = self._aggregator.combine(updates, weights / weights.sum(), cohort)
             update = np.asarray(combined, updates.dtype)
         if update.shape != updates.shape[1:]:
             raise InputError(
-                f"{self._name}.combine returned shape {update.shape} for {updates.shape[1]} "
+                f"{self.name}.combine returned shape {update.shape} for {updates.shape[1]} "
                 f"parameters in round {cohort.round}"
             )
         return update
@@ -81,7 +81,7 @@ class RunningRule:
     def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> Vector:
         with (
             self._seeded("combine_buffers", cohort.round),
-            wrap_user_errors(f"{self._name}.combine_buffers", cohort.round),
+            wrap_user_errors(f"{self.name}.combine_buffers", cohort.round),
         ):
             combined = self._aggregator.combine_buffers(changes, weights / weights.sum(), cohort)
             return np.asarray(combined, changes.dtype).reshape(changes.shape[1:])
@@ -97,7 +97,13 @@ class RunningRule:
         return {key: np.array(value) for key, value in self._aggregator.state.items()}
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> None:
-        restore_state(self._aggregator, saved)
+        vars(self._aggregator)["state"] = {
+            key: value.copy() if value.ndim else value.item() for key, value in saved.items()
+        }
+
+    def caveat(self) -> str | None:
+        with wrap_user_errors(f"{self.name}.caveat"):
+            return self._aggregator.caveat()
 
     def _seeded(self, method: str, round: int) -> AbstractContextManager[None]:
         if self._seed is None:
@@ -108,12 +114,6 @@ class RunningRule:
 def start_from(aggregator: Aggregator, state: dict[str, Any]) -> None:
     """Add to the state with which the rule begins each run."""
     vars(aggregator)[_FIRST_STATE] = vars(aggregator).get(_FIRST_STATE, aggregator.state) | state
-
-
-def restore_state(aggregator: Aggregator, saved: Mapping[str, NDArray[Any]]) -> None:
-    vars(aggregator)["state"] = {
-        key: value.copy() if value.ndim else value.item() for key, value in saved.items()
-    }
 
 
 def attributes_of(rule: object) -> dict[str, str]:

@@ -1,14 +1,34 @@
-"""The server's step from users' own changes. It knows nothing of messages or named arrays."""
+"""From users' changes to the next model, in simulations and in ordinary Flower apps alike."""
 
-from fedrobust.aggregators.base import Cohort, Updates, Vector
+from fedrobust._util.arrays import ModelState
+from fedrobust.aggregators.base import Cohort, Vector
 from fedrobust.aggregators.running_rule import RunningRule
+from fedrobust.aggregators.server_optimizers import ServerOptimizer
+
+# This many rounds in a row without a usable update end a run.
+MAX_FAILED_ROUNDS = 5
 
 
-def combined_change(
-    rule: RunningRule, updates: Updates, buffer_changes: Vector, weights: Vector, cohort: Cohort
-) -> tuple[Updates, Vector]:
-    """Return the change to the parameters and to the buffers, from a row of each per user."""
-    update = rule.combine(updates, weights, cohort) if updates.size else updates[0]
-    if rule.needs_updates and buffer_changes.size:
-        return update, rule.combine_buffers(buffer_changes, weights, cohort)
-    return update, weights @ buffer_changes / weights.sum()
+def combine(
+    rule: RunningRule,
+    changes: ModelState,
+    weights: Vector,
+    cohort: Cohort,
+    mean_of_buffers: bool = False,
+) -> ModelState:
+    """Return one change, from a row for each user or from the nodes' weighted sum."""
+    (parameters, buffers), total = changes, float(weights.sum())
+    if parameters.ndim == 1:
+        return ModelState(parameters / total, buffers / total)
+    update = rule.combine(parameters, weights, cohort) if parameters.size else parameters[0]
+    if rule.needs_updates and buffers.size and not mean_of_buffers:
+        return ModelState(update, rule.combine_buffers(buffers, weights, cohort))
+    return ModelState(update, weights @ buffers / total)
+
+
+def step(
+    optimizer: ServerOptimizer, model: ModelState, change: ModelState, decay: float = 1.0
+) -> ModelState | None:
+    """Return the next model, unless it is not finite. Buffers bypass the optimiser."""
+    parameters = optimizer.step(model.parameters, change.parameters, decay)
+    return None if parameters is None else ModelState(parameters, model.buffers + change.buffers)

@@ -13,17 +13,12 @@ from scipy import sparse
 from fedrobust._util.files import atomic_write
 from fedrobust.data.federation import SPLITS, Federation, Indices
 from fedrobust.data.partition import as_classes
-from fedrobust.data.sources import load
-from fedrobust.errors import InputError
 
 MAX_USERS_DRAWN = 200
 MAX_CLASSES_DRAWN = 100
 
 
-def show(data: str, out: Path | None, **reading: Any) -> None:
-    if out and out.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"--out must be a png, svg or pdf file; got {out}")
-    federation = load(data, **{key: value for key, value in reading.items() if value is not None})
+def show(federation: Federation, out: Path | None) -> None:
     classes = as_classes(federation.labels)
     skews = label_skews(federation.sizes, classes)
     by_chance = label_skews(federation.sizes, np.random.default_rng(0).permutation(classes))

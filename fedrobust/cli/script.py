@@ -10,10 +10,11 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from fedrobust._util.files import atomic_write
-from fedrobust.cli import Parser, guarded
+from fedrobust._util.plots import STYLE
+from fedrobust.cli import guarded
 from fedrobust.cli.default_folder import named_or_new_folder
+from fedrobust.cli.flags import Parser
 from fedrobust.errors import InputError
-from fedrobust.report.figures import STYLE
 from fedrobust.report.tables import Table
 
 

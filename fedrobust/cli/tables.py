@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedrobust.data.split import TEST, TRAIN, VALIDATION
-from fedrobust.results.result import Outcome
+from fedrobust.results.result import Outcome, errors_by_strategy
 from fedrobust.results.rows import (
     FAIRNESS,
     Columns,
@@ -30,14 +30,14 @@ def print_outcome(outcome: Outcome, folder: Path) -> None:
     first, console = outcome.results[0], Console()
     unit, summary = Unit.of(first.summary), first.summary
     users = {
-        side: set(first.users["user"][first.users["split"] == side].tolist())
-        for side in (TRAIN, VALIDATION, TEST)
+        split: set(first.users["user"][first.users["split"] == split].tolist())
+        for split in (TRAIN, VALIDATION, TEST)
     }
 
-    def on(side: str) -> str:
-        whose = "unseen users" if side == TEST else "validation users"
-        within = users[side] & users[TRAIN]
-        return f"on {len(users[side]):,} " + (f"users' {side} examples" if within else whose)
+    def on(split: str) -> str:
+        whose = "unseen users" if split == TEST else "validation users"
+        within = users[split] & users[TRAIN]
+        return f"on {len(users[split]):,} " + (f"users' {split} examples" if within else whose)
 
     errors = error_columns(unit, len(users[TEST]))
     tables = []
@@ -77,13 +77,8 @@ def _statistics(outcome: Outcome, title: str, columns: Columns, *place: str) -> 
 
 def _sites(outcome: Outcome, title: str, unit: Unit, width: float) -> list[Table]:
     """Sites by strategies, in as many tables as it takes to fit the terminal."""
-    errors: dict[str, list[dict[str, float]]] = {}
-    for result in outcome.results:
-        tested = result.users["split"] == TEST
-        sites, values = result.users["user"][tested], result.users["error"][tested]
-        by_site = dict(zip(map(str, sites), values, strict=True))
-        errors.setdefault(result.summary["strategy"], []).append(by_site)
-    head, rows = site_rows(by_strategy(it.summary for it in outcome.results), errors, unit)
+    runs = by_strategy(it.summary for it in outcome.results)
+    head, rows = site_rows(runs, errors_by_strategy(outcome.results), unit)
     widths = [max(map(cell_len, column)) + PADDING for column in zip(head, *rows, strict=True)]
     groups: list[list[int]] = []
     for column in range(1, len(head)):

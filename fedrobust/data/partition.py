@@ -1,7 +1,6 @@
 """Seeded ways to deal examples out to users, for data that has none. Nobody is left empty."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedrobust._util.errors import require_between, require_count, require_positive
 from fedrobust._util.randomness import Purpose, generator
-from fedrobust._util.specs import parse_assignments, require_keywords
+from fedrobust._util.specs import parse_spec
 from fedrobust.data.federation import Federation, Indices, group_by_user
 from fedrobust.errors import InputError
 
@@ -58,15 +57,15 @@ class Partition:
     """`NAME:KEY=VALUE,...`. Every partitioner takes `users`, by default 100, and `seed`."""
 
     def __init__(self, spec: str) -> None:
-        name, _, arguments = spec.partition(":")
-        if not (deal := PARTITIONERS.get(name.lower().replace("_", "-"))):
-            raise InputError(f"unknown partition {name!r}; choose from {', '.join(PARTITIONERS)}")
-        keywords = {"users": 100} | parse_assignments(arguments)
-        self._users, self._seed = keywords["users"], keywords.pop("seed", 0)
+        parsed = parse_spec("partition", spec, PARTITIONERS)
+        self._users, self._seed = (
+            parsed.values.setdefault("users", 100),
+            parsed.values.pop("seed", 0),
+        )
         require_count("users", self._users)
         require_count("seed", self._seed, least=0)
-        require_keywords(partial(deal, None, None), keywords, f"partition {spec!r}")
-        self._deal = partial(deal, **keywords)
+        parsed.require_fit(positional=2)
+        self._deal = parsed.build
 
     def owners(self, targets: NDArray[Any]) -> Indices:
         if self._users > len(targets):

@@ -1,1 +1,1 @@
-"""The ClientApp, the Strategy, the round loop and the Grid. The only importer of Flower."""
+"""The server's round, the ClientApp and the Grid between them. The only importer of Flower."""

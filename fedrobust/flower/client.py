@@ -7,11 +7,11 @@ import numpy as np
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedrobust._util.arrays import ModelState
 from fedrobust.data.federation import Indices
 from fedrobust.data.scaling import Scaling
 from fedrobust.data.split import ExampleRange, given_sizes
 from fedrobust.flower.protocol import decode, encode
-from fedrobust.models.state import ModelState
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.requests import LocalWork, Plan
 from fedrobust.training.trainer import Trainer

@@ -12,16 +12,16 @@ from fedrobust.metrics.summary import error_statistics
 from fedrobust.settings import FEW_USERS
 
 
-def score_constant(nodes: Nodes, sides: dict[str, Split]) -> dict[str, Any]:
-    """Predict the training side's commonest class, or its median amount, for everyone."""
-    prediction = _best_constant(nodes, sides[TRAIN])
-    errors = _errors(nodes, sides[TEST], prediction)
+def score_constant(nodes: Nodes, splits: dict[str, Split]) -> dict[str, Any]:
+    """Predict the training split's commonest class, or its median amount, for everyone."""
+    prediction = _best_constant(nodes, splits[TRAIN])
+    errors = _errors(nodes, splits[TEST], prediction)
     scores: dict[str, Any] = {"prediction": prediction, **error_statistics(errors)}
     if len(errors) < FEW_USERS:
-        users = nodes.users[sides[TEST].users].astype(str)
+        users = nodes.users[splits[TEST].users].astype(str)
         scores["errors"] = dict(zip(users.tolist(), errors.tolist(), strict=True))
-    if len(sides[VALIDATION].users):
-        scores[VALIDATION] = error_statistics(_errors(nodes, sides[VALIDATION], prediction))
+    if len(splits[VALIDATION].users):
+        scores[VALIDATION] = error_statistics(_errors(nodes, splits[VALIDATION], prediction))
     return scores
 
 
@@ -42,9 +42,9 @@ def _best_constant(nodes: Nodes, training: Split) -> float:
     return float(np.quantile(targets, 0.5, weights=weights, method="inverted_cdf"))
 
 
-def _errors(nodes: Nodes, side: Split, prediction: float) -> Vector:
-    request = nodes.request("query.constant", side, constant=encode(prediction=prediction))
-    errors = np.empty(len(side.users))
+def _errors(nodes: Nodes, split: Split, prediction: float) -> Vector:
+    request = nodes.request("query.constant", split, constant=encode(prediction=prediction))
+    errors = np.empty(len(split.users))
     for members, reply in zip(request.members, nodes.exchange(request), strict=True):
         errors[members] = reply.array("scores", "errors", members.shape)
     return errors

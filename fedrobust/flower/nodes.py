@@ -97,23 +97,23 @@ class Nodes:
     def request(
         self,
         kind: str,
-        side: Split,
+        split: Split,
         weights: NDArray[np.float64] | None = None,
         round: int = 0,
         shared_out: bool = True,
         **records: Any,
     ) -> Request:
         """Write to the nodes about these users. Unless `shared_out`, one replica takes all."""
-        request = Request([], [], self.users[side.users], round)
-        records["range"] = ConfigRecord(side.example_range._asdict())
+        request = Request([], [], self.users[split.users], round)
+        records["range"] = ConfigRecord(split.example_range._asdict())
         for group, replicas in enumerate(self._replicas):
-            in_group = np.flatnonzero(self._group[side.users] == group)
-            shards = deal_by_size(side.sizes[in_group], len(replicas) if shared_out else 1)
+            in_group = np.flatnonzero(self._group[split.users] == group)
+            shards = deal_by_size(split.sizes[in_group], len(replicas) if shared_out else 1)
             for shard, node in enumerate(replicas):
                 members = in_group[shards == shard]
                 if len(members):
                     per_user = {} if weights is None else {"weights": weights[members]}
-                    positions = self._position_on_node[side.users[members]]
+                    positions = self._position_on_node[split.users[members]]
                     content = RecordDict(
                         records | {"users": encode(positions=positions, **per_user)}
                     )

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ from torch import nn
 from fedrobust._util.errors import wrap_user_errors
 from fedrobust._util.randomness import Purpose, generator
 from fedrobust._util.seeding import seeded_globals
-from fedrobust._util.user_code import load_definition
+from fedrobust._util.specs import parse_spec
 from fedrobust.data.federation import Federation
 from fedrobust.errors import InputError
 from fedrobust.models.checks import probe_inputs
@@ -25,6 +26,7 @@ from fedrobust.settings import MODELS
 
 # A module, a function or class that builds one, a reference network's name, or `file.py:name`.
 Model: TypeAlias = nn.Module | Callable[..., nn.Module] | str
+NETWORKS = {"convnet": convnet, "linear": linear, "mlp": mlp}
 MAX_CHANNELS_LAST = 4
 
 
@@ -39,7 +41,7 @@ def build_with_loss(
     """Also return the loss, which reads our module where it read the user's."""
     module: object = model
     if not isinstance(model, nn.Module):
-        factory = _factory(model) if isinstance(model, str) else model
+        factory = factory_of(model) if isinstance(model, str) else model
         if not callable(factory):
             raise InputError(
                 f"model must be a torch.nn.Module, a function or a name; got {model!r}"
@@ -113,12 +115,11 @@ def name_of(model: object) -> str:
     return f"{name}()" if name in MODELS else name  # not to be taken for a reference network
 
 
-def _factory(name: str) -> Callable[..., nn.Module]:
-    if ".py" in name:
-        return load_definition(name)
-    if name.lower() not in MODELS:
-        raise InputError(f"model must be one of {', '.join(MODELS)} or FILE.py:NAME; got {name!r}")
-    return {"convnet": convnet, "linear": linear, "mlp": mlp}[name.lower()]
+def factory_of(text: str) -> Callable[..., nn.Module]:
+    spec = parse_spec("model", text, NETWORKS, files=True)
+    if spec.values and spec.factory in NETWORKS.values():
+        raise InputError(f"{spec.subject}: the built-in models take no parameters")
+    return partial(spec.factory, **spec.values) if spec.values else spec.factory
 
 
 def _arguments(factory: Callable[..., Any], shape: tuple[int, ...], outputs: int) -> dict[str, Any]:

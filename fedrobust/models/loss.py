@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
+
+from fedrobust._util.specs import parse_spec
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 
@@ -99,6 +102,15 @@ class Loss:
             if at(-1.0, 0) < at(0.0, 0) or is_hinge:
                 return 0.0
         return 0.5
+
+
+def load_loss(text: str) -> LossFunction:
+    """Return a loss from a user's file, or by the name of its class in `torch.nn`."""
+    classes = {name: getattr(nn, name) for name in dir(nn) if name.endswith("Loss")}
+    spec = parse_spec("loss", text, classes, files=True)
+    if isinstance(spec.factory, type):
+        return spec.build()
+    return partial(spec.factory, **spec.values) if spec.values else spec.factory
 
 
 def predictions(outputs: Tensor, threshold: float, regression: bool) -> Tensor:

@@ -1,24 +1,18 @@
 """A module's numbers as two flat vectors, which is how they travel and are averaged."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from fedrobust._util.arrays import ModelState
 from fedrobust.models.copying import copied
 
 # An attribute of a layer, so that it stays with every copy.
 _CHANGING = "_changing_parameters"
-
-
-class ModelState(NamedTuple):
-    """Trainable parameters in float32, and buffers such as BatchNorm's statistics in float64."""
-
-    parameters: NDArray[Any]
-    buffers: NDArray[Any]
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:

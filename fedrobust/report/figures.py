@@ -2,7 +2,6 @@
 
 import math
 import re
-import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -13,56 +12,20 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 from numpy.typing import NDArray
 
+from fedrobust._util.plots import PLATE, colour, labelled, name_panel, panel_grid, shortened
 from fedrobust.report.study import Study
 from fedrobust.report.tables import worst_users
+from fedrobust.results.histogram import histogram
 
-STYLE: Any = {
-    "text.parse_math": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "font.size": 9,
-    "axes.titlesize": 9,
-    "svg.hashsalt": "fedrobust",
-}
-COLOURS = (
-    "#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b",
-    "#e377c2", "#7f7f7f", "#a6a600", "#17becf", "#000000", "#393b79",
-)  # fmt: skip
 MARKERS = "osD^v"
-WIDTH = 9
 MAX_DOTS = 2000
 MAX_BINS = 8
 
 
 def histograms(study: Study) -> Figure:
     """Each user's test error. Seeds are pooled."""
-    unit = study.unit
-    errors = {name: unit.scale * study.pooled(name, "errors") for name in study.runs}
-    largest = max(values.max() for values in errors.values()) or 1.0
-    bins = int(np.clip(2 * math.sqrt(max(map(len, errors.values()))), 10, 60))
-    marked = ("worst",) if study.has_few_users else ("p10", "p90")
-    columns = 1 if len(errors) <= 6 else 2
-    figure, panels = _panels(len(errors), columns, 1.1)
-    for index, (panel, name) in enumerate(zip(panels, errors, strict=True)):
-        values = {label: study.values(name, f"{label}_error").mean() for label in ("mean", *marked)}
-        panel.stairs(
-            *np.histogram(errors[name], bins, (0, largest)),
-            fill=True,
-            color=_colour(index),
-            alpha=0.75,
-        )
-        for label in marked:
-            panel.axvline(unit.scale * values[label], color="0.15", linestyle="--", linewidth=1.1)
-        _name_panel(panel, name, index, 84 // columns)
-        numbers = "\n".join(f"{label} {unit(value)}" for label, value in values.items())
-        panel.annotate(numbers, (1, 1), xycoords="axes fraction", ha="right", va="top", bbox=_PLATE)
-        panel.yaxis.set_major_locator(MaxNLocator(3, integer=True))
-    panels[0].set_xlim(0, 1.15 * largest)
-    seeds = max(map(len, study.runs.values()))
-    title = f"{study.facts['dataset']}: {len(study.first.users):,} test users"
-    figure.suptitle(f"{title}, {seeds} seeds" if seeds > 1 else title)
-    dashed = "the worst site" if study.has_few_users else "10th and 90th percentiles"
-    return _labelled(figure, f"a user's test {unit.name}; dashed: {dashed}", "users")
+    errors = {name: [run.errors for run in runs.values()] for name, runs in study.runs.items()}
+    return histogram(study.facts["dataset"], errors, study.unit)
 
 
 def quantiles(study: Study) -> Figure:
@@ -77,7 +40,7 @@ def quantiles(study: Study) -> Figure:
         absolute.plot(levels, study.unit.scale * curve, label=name, **_line(index))
         relative.plot(levels, study.unit.scale * (curve - curves[study.baseline]), **_line(index))
     absolute.set(xlabel="percentile of test users", ylabel=study.unit.name)
-    relative.set(xlabel="percentile of test users", ylabel=f"less {_short(study.baseline, 30)}")
+    relative.set(xlabel="percentile of test users", ylabel=f"less {shortened(study.baseline, 30)}")
     return _with_legend(figure)
 
 
@@ -115,7 +78,7 @@ def tradeoff(study: Study) -> Figure:
         for index, name in enumerate(study.runs):
             x, y = (study.unit.scale * study.values(name, f"{it}_error") for it in ("mean", key))
             spread = {"xerr": x.std(ddof=1), "yerr": y.std(ddof=1)} if len(x) > 1 else {}
-            style: Any = {"color": _colour(index), "elinewidth": 0.8, **spread}
+            style: Any = {"color": colour(index), "elinewidth": 0.8, **spread}
             marker = MARKERS[index % len(MARKERS)]
             panel.errorbar(
                 x.mean(), y.mean(), fmt=marker, label=name if key == "p90" else "", **style
@@ -133,17 +96,17 @@ def gains(study: Study) -> Figure | None:
     names = [name for name in study.runs if name != study.baseline and study.pairs(name)]
     if not names:
         return None
-    figure, panels = _panels(len(names), min(len(names), 3), 2.3)
+    figure, panels = panel_grid(len(names), min(len(names), 3), 2.3)
     for panel, name in zip(panels, names, strict=True):
         errors = np.hstack([[base.errors, ours.errors] for base, ours in study.pairs(name)])
         before, after = study.unit.scale * errors
         index = list(study.runs).index(name)
         _dots(panel, before, after - before, index)
         panel.axhline(0, color="0.15", linewidth=0.8)
-        _name_panel(panel, name, index, 84 // min(len(names), 3))
+        name_panel(panel, name, index, 84 // min(len(names), 3))
         shares = f"{(after < before).mean():.0%} gain\n{(after > before).mean():.0%} lose"
-        panel.annotate(shares, (1, 1), xycoords="axes fraction", ha="right", va="top", bbox=_PLATE)
-    return _labelled(figure, f"{study.unit.name} under {_short(study.baseline, 40)}", "change")
+        panel.annotate(shares, (1, 1), xycoords="axes fraction", ha="right", va="top", bbox=PLATE)
+    return labelled(figure, f"{study.unit.name} under {shortened(study.baseline, 40)}", "change")
 
 
 def sizes(study: Study) -> Figure:
@@ -170,7 +133,7 @@ def weights(study: Study) -> Figure | None:
     names = [name for name, runs in study.runs.items() if all(it.weights for it in runs.values())]
     if not names:
         return None
-    figure, panels = _panels(len(names), min(len(names), 3), 2.3)
+    figure, panels = panel_grid(len(names), min(len(names), 3), 2.3)
     for panel, name in zip(panels, names, strict=True):
         tally, index = next(iter(study.runs[name].values())).weights, list(study.runs).index(name)
         size, drawn, weight = (
@@ -179,7 +142,7 @@ def weights(study: Study) -> Figure | None:
         weight = weight / drawn * drawn.sum() / weight.sum()
         _dots(panel, size, weight, index)
         _log_if_wide(panel, size)
-        _name_panel(panel, name, index, 84 // min(len(names), 3))
+        name_panel(panel, name, index, 84 // min(len(names), 3))
         top = np.sort(weight)[-math.ceil(len(weight) / 10) :].sum() / weight.sum()
         panel.annotate(
             f"top tenth: {top:.0%}",
@@ -187,9 +150,9 @@ def weights(study: Study) -> Figure | None:
             xycoords="axes fraction",
             ha="right",
             va="top",
-            bbox=_PLATE,
+            bbox=PLATE,
         )
-    return _labelled(figure, "examples of a training user", "relative weight")
+    return labelled(figure, "examples of a training user", "relative weight")
 
 
 def images(study: Study) -> Figure | None:
@@ -199,14 +162,14 @@ def images(study: Study) -> Figure | None:
     ]
     if not users:
         return None
-    figure, panels = _panels(len(users), 1, 0.55, share=False)
+    figure, panels = panel_grid(len(users), 1, 0.55, share=False)
     longest = max(len(study.images[user]) for user in users)
     for panel, user in zip(panels, users, strict=True):
         strip = np.concatenate(list(study.images[user]), axis=2).transpose(1, 2, 0)
         panel.imshow(strip, cmap="gray", vmin=0, vmax=255)
         panel.set(xticks=[], yticks=[], frame_on=False)
         panel.set_xlim(-0.5, longest * study.images[user].shape[-1])
-        panel.set_ylabel(_short(user, 24), rotation=0, ha="right", va="center")
+        panel.set_ylabel(shortened(user, 24), rotation=0, ha="right", va="center")
     return figure
 
 
@@ -220,49 +183,25 @@ FIGURES: dict[str, tuple[str, Callable[[Study], Figure | None]]] = {
     "weights": ("Where the weight went", weights),
     "images": ("The worst-served users' images", images),
 }
-_PLATE = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 1}
-
-
-def _panels(
-    count: int, columns: int, height: float, share: bool = True
-) -> tuple[Figure, list[Axes]]:
-    rows = math.ceil(count / columns)
-    figure = Figure(figsize=(WIDTH, 0.9 + height * rows), layout="constrained")
-    panels = list(figure.subplots(rows, columns, sharex=share, sharey=share, squeeze=False).flat)
-    for above, spare in zip(panels[count - columns :], panels[count:], strict=False):
-        spare.remove()
-        above.tick_params(labelbottom=True)
-    return figure, panels[:count]
 
 
 def _side_by_side(study: Study) -> tuple[Figure, list[Axes]]:
-    return _panels(2, 2, 2.6 + 0.1 * len(study.runs), share=False)
+    return panel_grid(2, 2, 2.6 + 0.1 * len(study.runs), share=False)
 
 
 def _with_legend(figure: Figure) -> Figure:
     handles, names = figure.axes[0].get_legend_handles_labels()
-    labels = [_short(name, 70) for name in names]
+    labels = [shortened(name, 70) for name in names]
     columns = 3 if max(map(len, labels), default=0) < 40 else 2
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     return figure
-
-
-def _labelled(figure: Figure, across: str, up: str) -> Figure:
-    figure.supxlabel(across, fontsize=9)
-    figure.supylabel(up, fontsize=9)
-    return figure
-
-
-def _name_panel(panel: Axes, name: str, index: int, width: int) -> None:
-    title = textwrap.fill(_short(name, 2 * width), width)
-    panel.set_title(title, loc="left", fontweight="bold", color=_colour(index))
 
 
 def _dots(panel: Axes, x: NDArray[Any], y: NDArray[Any], index: int) -> None:
     shown = np.random.default_rng(0).permutation(len(x))[:MAX_DOTS]
     few = len(x) < 100
     style: Any = {
-        "color": _colour(index),
+        "color": colour(index),
         "alpha": 0.9 if few else 0.3,
         "markersize": 7 if few else 4,
     }
@@ -282,17 +221,9 @@ def _log_if_wide(panel: Axes, values: NDArray[Any]) -> None:
         panel.xaxis.set_minor_formatter("")
 
 
-def _short(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width // 2 - 1]}…{text[-width // 2 :]}"
-
-
-def _colour(index: int) -> str:
-    return COLOURS[index % len(COLOURS)]
-
-
 def _line(index: int) -> dict[str, Any]:
     return {
-        "color": _colour(index),
+        "color": colour(index),
         "linestyle": ("-", "--", ":")[index // 6 % 3],
         "linewidth": 1.3,
     }

@@ -1,34 +1,19 @@
 """Writes the report: one page that needs no other file, and on request its parts as files."""
 
 import base64
-import io
-import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
 from matplotlib import rc_context
-from matplotlib.figure import Figure
 
 from fedrobust._util.files import atomic_write
-from fedrobust.errors import InputError, WriteError
-from fedrobust.report.figures import FIGURES, STYLE
-from fedrobust.report.study import Study, read_study
+from fedrobust._util.plots import STYLE, rendered
+from fedrobust.errors import WriteError
+from fedrobust.report.figures import FIGURES
+from fedrobust.report.study import Study
 from fedrobust.report.tables import leading_tables, warnings_of, worst_users_table
-
-MAX_STRATEGIES_DRAWN = 36
-
-
-def report(folders: Sequence[Path], out: Path | None) -> None:
-    """The `fedrobust report` command."""
-    if len(folders) > 1 and not out:
-        raise InputError("name a folder for the joint report with --out")
-    if out and (out / "summary.json").exists() and [out] != list(folders):
-        raise InputError(f"{out} holds a run with a report of its own; choose another folder")
-    out = out or folders[0]
-    write_report(read_study(folders), out, parts=True)
-    print(f"Wrote {out}: report.html, tables.md, tables.tex and figures/")
+from fedrobust.results.histogram import MAX_STRATEGIES_DRAWN
 
 
 @rc_context(STYLE)
@@ -42,13 +27,13 @@ def write_report(study: Study, out: Path, parts: bool = False) -> None:
             _remove(out / f"figures/{name}.{kind}")
         if (figure := draw(drawn)) is None:
             continue
-        picture = _rendered(figure, "png")
+        picture = rendered(figure, "png")
         figures.append((title, draw.__doc__, base64.b64encode(picture).decode()))
         if name == "histograms":
             _write(out / "histogram.png", picture)
         if parts:
             _write(out / f"figures/{name}.png", picture)
-            _write(out / f"figures/{name}.svg", _rendered(figure, "svg"))
+            _write(out / f"figures/{name}.svg", rendered(figure, "svg"))
     if parts:
         # In the first table's note, so that they go wherever it is pasted.
         note = " ".join([tables[0].note, *(f"{line}." for line in cautions)])
@@ -85,14 +70,6 @@ def _settings(
         failed = {"users_failed": int(study.values(name, "users_failed").sum())}
         rows.append((name, summary | failed, {k: v for k, v in own.items() if v != usual.get(k)}))
     return {key: value for key, value in usual.items() if value}, rows
-
-
-def _rendered(figure: Figure, kind: str) -> bytes:
-    metadata = {"Title": figure.get_suptitle()} | ({"Date": None} if kind == "svg" else {})
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have those ids in full
-        figure.savefig(file := io.BytesIO(), format=kind, dpi=140, metadata=metadata)
-    return file.getvalue()
 
 
 def _remove(path: Path) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from fedrobust import __version__
+from fedrobust._util.version import __version__
+from fedrobust.runtime.gpus import local_gpus
 from fedrobust.runtime.placement import usable_cores
 
 
@@ -25,7 +26,5 @@ def hardware(device: str) -> dict[str, object]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": named[1] if named else platform.processor(),
         "cores": usable_cores(),
-        "gpu": torch.cuda.get_device_name()
-        if device == "cuda" and torch.cuda.is_available()
-        else None,
+        "gpu": torch.cuda.get_device_name() if device == "cuda" and local_gpus().usable else None,
     }

@@ -10,12 +10,18 @@ import torch
 from filelock import FileLock, Timeout
 from safetensors.torch import save
 
-from fedrobust._util.arrays import Arrays
 from fedrobust._util.files import SCRATCH_PREFIX, atomic_write, read_json, write_json
 from fedrobust.errors import InputError
-from fedrobust.results.checkpoint import FORMAT, read_checkpoint, require_format, write_checkpoint
+from fedrobust.results.checkpoint import (
+    FORMAT,
+    Failure,
+    RunState,
+    read_checkpoint,
+    require_format,
+    write_checkpoint,
+)
 from fedrobust.results.csv_files import write_csv
-from fedrobust.results.result import Failure, Result
+from fedrobust.results.result import Result
 from fedrobust.results.resume import Config, merged
 
 CONFIG, CHECKPOINT, LOCK, RUNS, LOGS = (
@@ -35,8 +41,9 @@ class RunFiles:
     def __init__(self, root: Path, name: str, shards: int) -> None:
         self.name, self.path, self.shards = name, root / name, shards
 
-    def load(self) -> Arrays:
-        return read_checkpoint(self.path / CHECKPOINT) if (self.path / CHECKPOINT).exists() else {}
+    def load(self) -> RunState:
+        path = self.path / CHECKPOINT
+        return read_checkpoint(path) if path.exists() else RunState()
 
     @property
     def was_finished(self) -> bool:
@@ -44,12 +51,11 @@ class RunFiles:
 
     def rounds_done(self) -> int | None:
         """Return None for a run that has not begun. A finished one may have lost its checkpoint."""
-        if checkpoint := self.load():
-            return len(checkpoint.get("history/round", ()))
-        return 0 if self.was_finished else None
+        has_begun = (self.path / CHECKPOINT).exists() or self.was_finished
+        return self.load().rounds_done if has_begun else None
 
-    def save(self, checkpoint: Arrays) -> None:
-        write_checkpoint(self.path / CHECKPOINT, checkpoint)
+    def save(self, state: RunState) -> None:
+        write_checkpoint(self.path / CHECKPOINT, state)
 
     def publish(self, result: Result) -> None:
         dataset = result.summary["dataset"]
@@ -60,7 +66,7 @@ class RunFiles:
         for name, tensors in (("model", model), ("scaling", scaling)):
             with atomic_write(self.path / f"{name}.safetensors") as scratch:
                 scratch.write_bytes(save(tensors, {"dataset": dataset}))
-        interface = {"dataset": dataset, "interface": asdict(result.interface)}
+        interface = {"dataset": dataset, "interface": asdict(result.signature)}
         interface["sample_outputs"] = result.sample_outputs()
         write_json(self.path / "interface.json", interface)
         write_csv(self.path / HISTORY, [result.history])

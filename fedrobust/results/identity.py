@@ -7,9 +7,8 @@ from torch import nn
 
 from fedrobust._util.code_fingerprints import code_fingerprint
 from fedrobust._util.fingerprints import fingerprint
-from fedrobust._util.user_code import load_definition
 from fedrobust.data.federation import Federation
-from fedrobust.models.building import Model, name_of, seeded_initialization
+from fedrobust.models.building import Model, factory_of, name_of, seeded_initialization
 from fedrobust.models.loss import LossFunction
 from fedrobust.settings import MODELS
 
@@ -35,5 +34,5 @@ def identity(
 def model_code(model: Model, module: nn.Module) -> str | None:
     """Cover the factory too: not all that it chooses shows in the module's layers."""
     with seeded_initialization(0):  # a file may draw constants as it runs
-        factory = load_definition(model) if isinstance(model, str) and ".py" in model else model
+        factory = factory_of(model) if isinstance(model, str) else model
         return code_fingerprint([module, None if isinstance(factory, nn.Module) else factory])

@@ -58,7 +58,7 @@ class Predictor:
 
     model: nn.Module
     scaling: Scaling
-    interface: ModelSignature
+    signature: ModelSignature
 
     def predict(self, raw: Any) -> NDArray[Any]:
         """Return each example's class, by its name in a table, or its amount in the data's units.
@@ -67,36 +67,36 @@ class Predictor:
             raw: For a table, a file, a data frame, columns by name, or a list of dicts. Otherwise
                 an array with one example a row.
         """
-        interface, (unit, origin) = self.interface, self.scaling.target
-        answers = predictions(self.outputs(raw), interface.threshold, not interface.classes).numpy()
-        if not interface.classes:
+        signature, (unit, origin) = self.signature, self.scaling.target
+        answers = predictions(self.outputs(raw), signature.threshold, not signature.classes).numpy()
+        if not signature.classes:
             return answers * unit + origin
-        return np.array(interface.schema.classes)[answers] if interface.schema else answers
+        return np.array(signature.schema.classes)[answers] if signature.schema else answers
 
     @torch.no_grad()
     def outputs(self, raw: Any) -> torch.Tensor:
         """Return what the model itself gives, such as logits."""
         features = self._features(raw)
-        inputs = features.astype(np.int64) if self.interface.tokens else self.scaling(features)
+        inputs = features.astype(np.int64) if self.signature.tokens else self.scaling(features)
         batches = torch.from_numpy(inputs).split(EXAMPLES_PER_PASS)
         return torch.cat([with_batch_axis(self.model(batch), len(batch)) for batch in batches])
 
     def sample_outputs(self) -> list[float] | None:
         """Return the outputs for a fixed, made-up batch, by which to know this model again."""
-        shape = (2, *self.interface.shape)
+        shape = (2, *self.signature.shape)
         wave = torch.arange(math.prod(shape)).sin().view(shape)
         # It may change itself as it runs, or take only inputs of a certain kind.
         with suppress(Exception), torch.no_grad():
-            outputs = copied(self.model)((wave > 0).long() if self.interface.tokens else wave)
+            outputs = copied(self.model)((wave > 0).long() if self.signature.tokens else wave)
             return outputs.flatten()[:MAX_SAMPLE_OUTPUTS].nan_to_num(0, 0, 0).tolist()
         return None
 
     def _features(self, raw: Any) -> NDArray[Any]:
-        if self.interface.schema:
+        if self.signature.schema:
             from fedrobust.data.tables.new_rows import new_rows
 
-            return new_rows(raw, self.interface.schema)
-        features, shape = np.asarray(raw), self.interface.shape
+            return new_rows(raw, self.signature.schema)
+        features, shape = np.asarray(raw), self.signature.shape
         if (1, *features.shape[1:]) == shape:
             features = features[:, None]
         elif len(shape) == 3 and shape != features.shape[1:] == (*shape[1:], shape[0]):
@@ -105,7 +105,7 @@ class Predictor:
             raise InputError(f"expected examples of shape {shape}, one a row; got {features.shape}")
         if not np.isfinite(features).all():
             raise InputError("the examples have a NaN or infinite feature")
-        if self.interface.pixels and features.dtype.kind == "f" and features.max() <= 1:
+        if self.signature.pixels and features.dtype.kind == "f" and features.max() <= 1:
             raise InputError("the model takes pixels from 0 to 255; multiply these by 255")
         return features
 
@@ -141,9 +141,9 @@ def load_model(
     saved = read_json(files / "interface.json")
     facts = saved["interface"]
     schema = facts["schema"] and Schema.from_json(facts["schema"])
-    interface = ModelSignature(**facts | {"shape": tuple(facts["shape"]), "schema": schema})
+    signature = ModelSignature(**facts | {"shape": tuple(facts["shape"]), "schema": schema})
     given = summary["model"] if model is None else model
-    module = build_model(given, interface.shape, interface.classes or 1, seed=0)
+    module = build_model(given, signature.shape, signature.classes or 1, seed=0)
     module.eval()  # as it was saved: a layer may fold its weights together in this mode
     try:
         tensors = load_file(files / "model.safetensors")
@@ -154,7 +154,7 @@ def load_model(
         detail = first_line(error) if isinstance(error, OSError) else " ".join(str(error).split())
         raise InputError(f"cannot load the model in {files}: {detail}") from error
     module.eval()
-    predictor = Predictor(module, scaling, interface)
+    predictor = Predictor(module, scaling, signature)
     if wanted := saved.get("sample_outputs"):
         found, margin = predictor.sample_outputs() or [], 1e-2 * max(map(abs, wanted)) + 1e-4
         if len(found) != len(wanted) or not np.allclose(found, wanted, rtol=0, atol=margin):

@@ -20,6 +20,8 @@ _FAIRNESS_OF_A_CONSTANT = {"p_percent": 100.0, "parity_violation": 0.0}
 Summary = dict[str, Any]
 # The summaries of each strategy's runs.
 Runs = Mapping[str, Sequence[Summary]]
+# Test users' errors by strategy, run and user id.
+Errors = Mapping[str, Sequence[Mapping[str, float]]]
 # A heading and a unit for each statistic.
 Columns = dict[str, tuple[str, Unit]]
 
@@ -70,12 +72,10 @@ def statistics_rows(runs: Runs, columns: Columns, *place: str) -> list[tuple[str
     return rows
 
 
-def site_rows(
-    runs: Runs, errors: Mapping[str, Sequence[Mapping[str, float]]], unit: Unit
-) -> tuple[list[str], list[list[str]]]:
+def site_rows(runs: Runs, errors: Errors, unit: Unit) -> tuple[list[str], list[list[str]]]:
     """Return the head and rows of a table of sites by strategies, with the mean and the worst last.
 
-    `errors` goes by strategy, run and site. A site's cell covers the seeds that tested it.
+    A site's cell covers the seeds that tested it.
     """
     columns = list(errors.items())
     for name, scores in constants(runs).items():

@@ -14,11 +14,11 @@ from urllib.parse import urlsplit
 import ray
 from ray import cloudpickle
 
-import fedrobust
 from fedrobust._util.errors import first_line
 from fedrobust.errors import InputError
 from fedrobust.runtime.local_cluster import temporary_environment
 
+PACKAGE = Path(__file__).parents[1]
 SECONDS_TO_ANSWER = 5
 
 
@@ -31,7 +31,10 @@ def joined_cluster(address: str) -> Iterator[None]:
         )
     if address != "auto":
         _require_listener(address)
-    code = {"py_modules": [str(Path(fedrobust.__file__).parent)], "excludes": ["__pycache__"]}
+    code = {
+        "py_modules": [str(PACKAGE)],
+        "excludes": ["__pycache__"],
+    }
     # Ray refuses a key that both a job and its driver set, unless the driver's may replace it.
     theirs = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
     code = {key: [*(theirs.get(key) or ()), *ours] for key, ours in code.items()}
@@ -63,7 +66,7 @@ def _require_listener(address: str) -> None:
 @contextmanager
 def local_code_by_value() -> Iterator[None]:
     """Send the code of users' own modules along with their objects, not just its name."""
-    roots = (sys.prefix, sys.base_prefix, site.getusersitepackages(), *fedrobust.__path__)
+    roots = (sys.prefix, sys.base_prefix, site.getusersitepackages(), str(PACKAGE))
     installed = tuple(os.path.join(root, "") for root in roots)  # noqa: PTH118
     already = cloudpickle.cloudpickle.list_registry_pickle_by_value()
     with ExitStack() as stack:

@@ -4,17 +4,22 @@ import math
 import os
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
 from fedrobust._util.errors import require_choice, require_count
 from fedrobust._util.terminal import notices
 from fedrobust.errors import InputError
 from fedrobust.runtime.gpus import local_gpus
-from fedrobust.settings import DEVICES
+from fedrobust.settings import DEVICES, Settings
 
 # Below these, Ray costs more than it saves: seconds to start, and milliseconds a round.
 MIN_EXAMPLES_FOR_RAY = 200_000
@@ -61,6 +66,19 @@ class JobSize(NamedTuple):
     parameters: int
     runs: int = 1
 
+    @classmethod
+    def of(cls, sizes: NDArray[np.int64], module: nn.Module, runs: Sequence[Settings]) -> "JobSize":
+        cohorts = [run.users_per_round or len(sizes) // 2 for run in runs]
+        passes = [users * run.local_epochs for users, run in zip(cohorts, runs, strict=True)]
+        in_all = sum(run.rounds * users for run, users in zip(runs, passes, strict=True))
+        return cls(
+            users_per_round=max(cohorts),
+            examples_per_round=max(passes) * sizes.mean(),
+            examples_in_all=in_all * sizes.mean() + len(runs) * sizes.sum(),
+            parameters=sum(parameter.numel() for parameter in module.parameters()),
+            runs=len(runs),
+        )
+
 
 class Resources(NamedTuple):
     """`machines` counts the nodes of the current Ray session, and is 0 without one."""
@@ -103,6 +121,12 @@ def cluster_address(given: str | None) -> str | None:
     """Under `ray job submit`, use the job's cluster unless the script has joined it already."""
     in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
     return given or ("auto" if in_job and not ray_is_connected() else None)
+
+
+def require_device(device: str, ray_address: str | None) -> None:
+    """Refuse a GPU that is not there, before any data is loaded. A cluster's may be elsewhere."""
+    if device == "cuda" and not (cluster_address(ray_address) or ray_is_connected()):
+        resolve_device(device)
 
 
 def resolve_device(device: str) -> str:

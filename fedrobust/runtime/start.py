@@ -1,11 +1,25 @@
-"""Starts the workers that a placement asks for."""
+"""Joins a cluster and starts workers. Ray is slow to import, so that waits until it is needed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fedrobust.runtime.placement import Placement
+from fedrobust.runtime.placement import JobSize, Placement, cluster_address, place
 from fedrobust.runtime.workers import HandlerFactory, InProcessWorker, Workers
+
+
+@contextmanager
+def placed(
+    device: str, workers: int | None, size: JobSize, ray_address: str | None
+) -> Iterator[Placement]:
+    """Decide where a job runs, having joined the cluster if there is one."""
+    if not (address := cluster_address(ray_address)):
+        yield place(device, workers, size)
+        return
+    from fedrobust.runtime.cluster import joined_cluster
+
+    with joined_cluster(address):
+        yield place(device, workers, size, on_cluster=True)
 
 
 @contextmanager

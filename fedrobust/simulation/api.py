@@ -1,93 +1,115 @@
-"""The Python interface: one run, or many."""
+"""The one way in: the command, Python and the deployed server all call `sweep`."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
-from fedrobust.data.federation import Federation
-from fedrobust.errors import InputError
-from fedrobust.models.building import Model
-from fedrobust.results.folder import RunFolder
-from fedrobust.results.result import Outcome, Result
-from fedrobust.simulation.launch import Options, launch
-from fedrobust.simulation.plan import Run, as_list, plan_runs
-from fedrobust.simulation.run import Callback
-from fedrobust.simulation.strategies import Rule
+from fedrobust.errors import DivergedError, InputError
+from fedrobust.simulation.options import Options, separate
+from fedrobust.simulation.plan import Plan, as_list
 
-Folder = str | PathLike[str] | None
+if TYPE_CHECKING:
+    from fedrobust.data.federation import Federation
+    from fedrobust.flower.deployment import Deployment
+    from fedrobust.models.building import Model
+    from fedrobust.results.result import Outcome, Result
+    from fedrobust.simulation.run import Callback
+    from fedrobust.simulation.strategies import Strategy
+
+Data: TypeAlias = "Federation | Callable[[], Federation] | Deployment"
 
 
 def simulate(
-    data: Federation,
-    model: Model | None = None,
-    aggregator: "Rule | str" = "fedavg",
+    data: Data,
+    model: "Model | None" = None,
+    aggregator: "Strategy | str" = "fedavg",
     *,
     seed: int = 0,
-    callbacks: Sequence[Callback] = (),
-    out: Folder = None,
+    preset: str | None = None,
+    label: str | None = None,
+    callbacks: "Sequence[Callback]" = (),
+    out: str | PathLike[str] | None = None,
     resume: bool = False,
-    **options: Any,
-) -> Result:
-    """Train on some users with one aggregator, and score the result on all of them.
+    **options: Unpack[Options],
+) -> "Result":
+    """Train with one aggregator, and score the model on every user.
 
     Args:
-        data: The users and their examples.
+        data: The users and their examples; a function that loads them, which is called once all
+            else has been checked; or in a ServerApp, a `Deployment`.
         model: A module, which is left as it is; a function that builds one; `"convnet"`,
             `"linear"` or `"mlp"`; or `"file.py:factory"`. By default the ConvNet for images,
             and else the MLP.
         aggregator: A rule, a Flower strategy, or text such as `"superquantile:theta=0.3"`.
         seed: Decides the split, the initial model and every draw.
+        preset: `"quick"`, which is the command's default, `"paper"`, `"tenth"` or `"best"`. The
+            options override it.
+        label: The run's name in tables, figures and files. By default, the aggregator's text.
         callbacks: Called with a `RoundReport` after each round. Returning True ends the run.
-        out: A run folder to write, with checkpoints.
+        out: A run folder to write, with checkpoints and a report.
         resume: Whether to carry on with the run in `out`, if there is one.
-        **options: `loss`, `attacks`, `workers`, `device`, `precision`, `ray_address`,
-            `tensorboard` and `progress`; and `rounds`, `users_per_round`, `lr`, `objective` and
-            the other fields of `fedrobust.settings.Settings`.
+        **options: The fields of `RunOptions`, such as `loss` and `workers`, and of `Settings`,
+            such as `rounds` and `lr`.
 
     Raises:
         InputError: Something given is not usable. Raised before any worker starts.
         FedrobustError: Training diverged, or your model, rule or callback raised an exception.
     """
-    given, settings = Options.separate(options)
-    runs = plan_runs([aggregator], [seed], settings)
-    return _launch(
-        data, model, runs, given._replace(callbacks=as_list(callbacks)), out, resume
-    ).results[0]
+    outcome = sweep(
+        data,
+        model,
+        [aggregator] if label is None else {label: aggregator},
+        seeds=[seed],
+        preset=preset,
+        callbacks=callbacks,
+        out=out,
+        resume=resume,
+        **options,
+    )
+    if outcome.failures:  # it diverged in an earlier call
+        raise DivergedError(outcome.failures[0].error)
+    return outcome.results[0]
 
 
 def sweep(
-    data: Federation,
-    model: Model | None = None,
-    strategies: Sequence["Rule | str"] = ("fedavg", "superquantile"),
+    data: Data,
+    model: "Model | None" = None,
+    strategies: "Sequence[Strategy | str] | Mapping[str, Strategy | str]" = (
+        "fedavg",
+        "superquantile",
+    ),
     *,
     seeds: Sequence[int] = (0,),
     vary: Mapping[str, Sequence[Any]] | None = None,
-    out: Folder = None,
-    **options: Any,
-) -> Outcome:
-    """Run every strategy with every seed and every value in `vary`, side by side.
+    preset: str | None = None,
+    callbacks: "Sequence[Callback]" = (),
+    out: str | PathLike[str] | None = None,
+    resume: bool | None = None,
+    **options: Unpack[Options],
+) -> "Outcome":
+    """Run every strategy with every seed and every value in `vary`.
 
-    A key of `vary` is a setting, or a parameter of strategies that are given as text. Called again
-    with the same `out`, it does only what is missing. The options are those of `simulate`.
+    The other arguments are those of `simulate`. Among several runs, one that diverges or raises
+    an exception is listed in the outcome's `failures`, and the rest go on.
+
+    Args:
+        strategies: In a sequence, or by the labels that they are to have.
+        seeds: Runs with the same seed share the split, the initial model and the cohorts.
+        vary: Values for settings, or for parameters of the strategies that are given as text.
+        callbacks: They run in this process, so the runs then take turns and share the workers.
+        resume: By default a sweep does only what `out` is missing. False refuses a used folder.
     """
-    given, settings = Options.separate(options)
+    run_options, settings = separate(options)
     if "seed" in settings:
         raise InputError("a sweep takes seeds=, a sequence")
-    runs = plan_runs(strategies, seeds, settings, vary)
-    return _launch(data, model, runs, given, out, resume=out is not None)
-
-
-def _launch(
-    data: Federation,
-    model: Model | None,
-    runs: list[Run],
-    options: Options,
-    out: Folder,
-    resume: bool,
-) -> Outcome:
-    if out is None and (resume or options.tensorboard):
+    if out is None and (resume or run_options.tensorboard):
         raise InputError("resume and tensorboard need a run folder: pass out=")
-    with nullcontext() if out is None else RunFolder(Path(out), resume) as folder:
-        return launch(data, model, runs, options, folder)
+    plan = Plan(strategies, seeds, settings, vary, preset)
+
+    # PyTorch takes a second or two to import, so mistakes in the arguments are reported first.
+    from fedrobust.results.folder import RunFolder
+    from fedrobust.simulation.launch import launch
+
+    folder = None if out is None else RunFolder(Path(out), resume or resume is None)
+    return launch(data, model, plan, run_options, as_list(callbacks), folder)

@@ -18,6 +18,7 @@ from fedrobust.objectives.base import Batch
 from fedrobust.objectives.catalog import parse_attack
 from fedrobust.objectives.renyi import parity
 from fedrobust.results.result import Result
+from fedrobust.runtime.gpus import local_gpus
 from fedrobust.settings import Settings
 from fedrobust.training.examples import Examples, torch_device
 from fedrobust.training.paths.base import own_generator
@@ -28,7 +29,7 @@ EXAMPLES_PER_PASS = {"cpu": 128, "cuda": 4096}
 
 @dataclass
 class Assessment:
-    """Adds to a result's summary and columns. It runs on the driver, on the test side."""
+    """Adds to a result's summary and columns. It runs on the driver, on the test split."""
 
     data: Federation
     setup: TrainerSetup
@@ -55,9 +56,11 @@ class Assessment:
 
     def _measure(self, result: Result, errors: Arrays) -> None:
         data, settings = self.data, Settings(**result.summary["settings"])
-        side = split_data(data, settings)[TEST]
-        rows, sizes = side.example_range.rows(data, side.users, user_keys(data.users[side.users]))
-        device = torch_device(self.setup.device == "cuda" and torch.cuda.is_available())
+        split = split_data(data, settings)[TEST]
+        rows, sizes = split.example_range.rows(
+            data, split.users, user_keys(data.users[split.users])
+        )
+        device = torch_device(self.setup.device == "cuda" and local_gpus().usable > 0)
         matched = self.setup.model
         examples = Examples(data, device, matched.tokens, matched.scaling.inputs)
         examples.rescale(result.scaling)

@@ -1,25 +1,33 @@
 """The defaults that runs in a folder of format 1 were begun with, and so go on with."""
 
+import copy
 from dataclasses import replace
 
+from fedrobust.aggregators.coordinatewise import TrimmedMean
+from fedrobust.aggregators.running_rule import start_from
 from fedrobust.data.federation import Federation
+from fedrobust.results.folder import RunFolder
 from fedrobust.results.resume import Config
-from fedrobust.simulation.plan import Run
+from fedrobust.simulation.plan import RunSpec
 
 
-def is_format_1(begun: Config | None) -> bool:
-    return begun is not None and begun.get("format") == 1
+def shared_config(folder: RunFolder | None) -> Config | None:
+    """Return what a folder's runs share, if they were begun in format 1."""
+    begun = folder.begun if folder else None
+    return begun["shared"] if begun and begun.get("format") == 1 else None
 
 
-def with_old_defaults(run: Run) -> Run:
-    settings = run.settings
+def with_old_defaults(run: RunSpec) -> RunSpec:
+    strategy, settings = run.strategy, run.settings
+    if isinstance(strategy, TrimmedMean) and strategy.trim:
+        start_from(strategy := copy.copy(strategy), {"fewest_trimmed": 0})
     split = "users" if settings.split == "auto" else settings.split
-    return run._replace(settings=replace(settings, split=split, buffers="mean"))
+    return run._replace(strategy=strategy, settings=replace(settings, split=split, buffers="mean"))
 
 
-def as_it_was_read(data: Federation, begun: Config) -> Federation:
+def as_it_was_read(data: Federation, shared: Config) -> Federation:
     """Undo what reading does differently now, such as leaving identifiers out."""
-    if data.fingerprint == begun["shared"]["data_fingerprint"]:
+    if data.fingerprint == shared["data_fingerprint"]:
         return data
     if data.schema:
         from fedrobust.data.tables.format1 import as_in_format_1

@@ -1,168 +1,154 @@
-"""Checks a simulation, decides where it runs, and wires the data, the ClientApp and the workers."""
+"""Takes a plan through to its outcome: load, check, place, train, report."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
 
-from fedrobust._util.errors import require_choice
 from fedrobust._util.fingerprints import fingerprint
 from fedrobust._util.terminal import notices
-from fedrobust._util.user_code import load_loss
 from fedrobust.data.federation import Federation
-from fedrobust.data.split import TRAIN, given_sizes, split_users
+from fedrobust.data.split import given_sizes
 from fedrobust.errors import InputError
-from fedrobust.flower.client import client_app
-from fedrobust.flower.grid import WorkerGrid, serve
+from fedrobust.flower.deployment import Deployment
 from fedrobust.flower.nodes import Nodes
-from fedrobust.models.building import (
-    Model,
-)
-from fedrobust.models.loss import LossFunction
+from fedrobust.models.building import Model, name_of
+from fedrobust.models.loss import load_loss
 from fedrobust.results.environment import hardware, versions
 from fedrobust.results.folder import RunFolder
 from fedrobust.results.identity import identity
 from fedrobust.results.result import Outcome
+from fedrobust.results.rows import by_strategy, no_better_than_constant
 from fedrobust.results.tensorboard import require_tensorboard
-from fedrobust.runtime.placement import JobSize, cluster_address, place
-from fedrobust.runtime.start import start_workers
-from fedrobust.runtime.workers import Handler, InProcessWorker, Workers
-from fedrobust.settings import PRECISIONS, Settings
+from fedrobust.runtime.placement import JobSize, require_device
+from fedrobust.runtime.start import placed
+from fedrobust.simulation import format1
 from fedrobust.simulation.assessment import Assessment
-from fedrobust.simulation.format1 import as_it_was_read, is_format_1, with_old_defaults
-from fedrobust.simulation.plan import Run, as_list, with_cohort
-from fedrobust.simulation.prepare import prepare
+from fedrobust.simulation.options import RunOptions
+from fedrobust.simulation.plan import Plan, RunSpec
+from fedrobust.simulation.prepare import Prepared, prepare
+from fedrobust.simulation.progress import Progress
 from fedrobust.simulation.run import Callback
-from fedrobust.simulation.scheduler import NodesFor, Runner, Task, stretch_handler
+from fedrobust.simulation.scheduler import Scheduler
 from fedrobust.simulation.suitability import check_suitability
-from fedrobust.training.trainer import Trainer, TrainerSetup
-
-
-class Options(NamedTuple):
-    """What all the runs of one launch share. `cohort` is a default, cut down to fit the data."""
-
-    loss: LossFunction | str | None = None
-    attacks: Sequence[str] = ()
-    workers: int | None = None
-    device: str = "auto"
-    precision: str = "auto"
-    scaling: str = "auto"
-    ray_address: str | None = None
-    tensorboard: bool = False
-    progress: bool = True
-    save_examples: bool = False
-    callbacks: Sequence[Callback] = ()
-    cohort: int | None = None
-
-    @classmethod
-    def separate(cls, given: dict[str, Any]) -> tuple["Options", dict[str, Any]]:
-        """Return the options among these keywords, and the rest."""
-        ours = {key: value for key, value in given.items() if key in cls._fields[:-2]}
-        ours["attacks"] = as_list(ours.get("attacks") or ())
-        return cls(**ours), {key: value for key, value in given.items() if key not in ours}
+from fedrobust.simulation.tracker import Job, Tracker
+from fedrobust.training.trainer import TrainerSetup
 
 
 @torch.inference_mode(False)  # which also turns gradients on, whatever the caller has set
 def launch(
-    data: Federation,
+    source: Any,
     model: Model | None,
-    runs: list[Run],
-    options: Options,
+    plan: Plan,
+    options: RunOptions,
+    callbacks: Sequence[Callback],
     folder: RunFolder | None,
 ) -> Outcome:
+    require_device(options.device, options.ray_address)
+    if options.tensorboard:
+        require_tensorboard()
+    with folder or nullcontext():
+        data, nodes = _load(source, options)
+        prepared, runs, shared = _check(data, nodes, model, plan, options, folder)
+        size = JobSize.of(prepared.data.sizes, prepared.module, [run.settings for run in runs])
+        # Callbacks run in this process, so they rule out giving each worker a run of its own.
+        size = size._replace(runs=1) if callbacks else size
+        workers = 0 if nodes else options.workers
+
+        with placed(options.device, workers, size, options.ray_address) as placement:
+            setup = TrainerSetup(prepared.match, placement.device, options.precision)
+            initial_model = cache(prepared.initial_model)
+            jobs = [Job(run, initial_model(run.settings.seed), placement.shards) for run in runs]
+            assess = Assessment(prepared.data, setup, options.attacks)
+            tracker = Tracker(jobs, prepared.signature, assess, options.tensorboard)
+            if folder:
+                tracker.use_folder(folder, shared)
+
+            progress, inputs = Progress(options.progress), prepared.described_inputs()
+            provenance: dict[str, Any] = {"inputs": inputs, "versions": versions()}
+            if not nodes:
+                to_do = f"; {len(tracker.pending)} of {len(runs)} runs to do" if runs[1:] else ""
+                if options.progress:
+                    notices.print(f"{data!r}; {placement}{to_do}")
+                provenance |= {"device": placement.device, "workers": placement.workers}
+                provenance["hardware"] = hardware(placement.device)
+            progress.say_once("Inputs", "; ".join(inputs))
+
+            scheduler = Scheduler(tracker, progress, callbacks)
+            try:
+                if nodes:
+                    scheduler.one_after_another(lambda _: nodes)
+                elif tracker.pending:
+                    scheduler.simulate(placement, setup, prepared.data)
+            finally:
+                tracker.summarize(provenance)
+
+        outcome = tracker.outcome
+        for line in no_better_than_constant(by_strategy(it.summary for it in outcome.results)):
+            notices.print(line, style="yellow")
+        if folder and outcome.results:
+            may_show = data.public or options.save_examples
+            _report(outcome, prepared.data if may_show else None, folder.path)
+    return outcome
+
+
+def _load(source: Any, options: RunOptions) -> tuple[Federation, Nodes | None]:
+    """For a deployment, return its nodes and a stand-in for their data."""
+    if isinstance(source, Deployment):
+        if replace(options, progress=True, tensorboard=False) != RunOptions():
+            raise InputError(
+                "a deployment takes only training settings: its nodes choose the rest, such as "
+                "the loss, the scaling and the device"
+            )
+        return source.stand_in(), source.connected
+    data = source() if callable(source) else source
     if not isinstance(data, Federation):
         raise InputError("data must be a Federation, from fedrobust.load or Federation.from_arrays")
-    begun = folder.begun if folder else None
-    if begun and is_format_1(begun):
-        data, runs = as_it_was_read(data, begun), [with_old_defaults(run) for run in runs]
-        model = begun["shared"]["model"] if model is None else model
-    runs = _checked_runs(data, runs, options)
+    return data, None
+
+
+def _check(
+    data: Federation,
+    nodes: Nodes | None,
+    model: Model | None,
+    plan: Plan,
+    options: RunOptions,
+    folder: RunFolder | None,
+) -> tuple[Prepared, list[RunSpec], dict[str, Any]]:
+    """Return the model, the runs, and what a later call must match to resume them."""
+    old = format1.shared_config(folder)
+    if old:
+        data = data if nodes else format1.as_it_was_read(data, old)
+        model = old["model"] if model is None else model
     loss = load_loss(options.loss) if isinstance(options.loss, str) else options.loss
-    prepared = prepare(data, model, loss, options.scaling, format_1=is_format_1(begun))
+    prepared = prepare(data, model, loss, options.scaling, format_1=bool(old))
+
+    runs = plan.runs(name_of(prepared.model), has_pixels=data.features.dtype == "uint8")
+    if old:
+        runs = [format1.with_old_defaults(run) for run in runs]
+    sizes, given = (nodes.sizes, nodes.given) if nodes else (data.sizes, given_sizes(data))
+    runs = [plan.fit_to_users(run, sizes, given) for run in runs]
     check_suitability(prepared, runs, options.attacks)
+
     # Before the workers start, so that they inherit the data's fingerprint.
     shared = identity(data, prepared.model, prepared.module, loss)
     shared |= {"precision": options.precision, "scaling": options.scaling}
+    if nodes:
+        shared["data_fingerprint"] = nodes.fingerprint
     if runs[0].settings.split == "given":
-        shared["given_split"] = fingerprint(data.splits)
-    data, interface = prepared.data, prepared.interface
-    initial_model = cache(prepared.initial_model)
-    job = size_up(data, prepared.module, [run.settings for run in runs])
-    with _cluster(address := cluster_address(options.ray_address)):
-        placement = place(options.device, options.workers, job, on_cluster=bool(address))
-        tasks = [Task(run, initial_model(run.settings.seed), placement.shards) for run in runs]
-        setup = TrainerSetup(prepared.match, placement.device, options.precision)
-        assess = Assessment(data, setup, options.attacks)
-        runner = Runner(
-            tasks, interface, folder, shared, options.progress, options.tensorboard, assess
-        )
-        if options.progress:
-            left = f"; {len(runner.pending)} of {len(runs)} runs to do" * (len(runs) > 1)
-            notices.print(f"{data!r}; {placement}{left}")
-            notices.print("Inputs: " + "; ".join(prepared.described_inputs()))
-        provenance = {"device": placement.device, "workers": placement.workers}
-        provenance["inputs"] = prepared.described_inputs()
-        provenance |= {"versions": versions(), "hardware": hardware(placement.device)}
-        try:
-            if runner.pending:
-                host = _host_of_runs if placement.whole_runs else simulated_node
-                with start_workers(placement, partial(host, setup), data) as workers:
-                    if placement.whole_runs:
-                        runner.side_by_side(workers)
-                    else:
-                        runner.one_after_another(nodes_on(workers), options.callbacks)
-        finally:
-            runner.summarize(provenance)
-    runner.report(data if data.public or options.save_examples else None)
-    return runner.outcome
+        shared["given_split"] = fingerprint(given if nodes else data.splits)
+    return prepared, runs, shared
 
 
-def simulated_node(setup: TrainerSetup, data: Federation) -> Handler:
-    """Act as a Flower node with every user."""
-    trainer = Trainer(data, setup)
-    return serve(client_app(lambda _: trainer))
+def _report(outcome: Outcome, data: Federation | None, path: Path) -> None:
+    # Matplotlib is slow to import, and a run without a folder does not need it.
+    from fedrobust.report.page import write_report
+    from fedrobust.report.samples import save_worst_images
+    from fedrobust.report.study import read_study
 
-
-def nodes_on(workers: Workers) -> NodesFor:
-    return cache(lambda shards: Nodes(WorkerGrid(workers, shards)))
-
-
-def size_up(data: Federation, module: nn.Module, runs: Sequence[Settings]) -> JobSize:
-    cohorts = [run.users_per_round or len(data.users) // 2 for run in runs]
-    passes = [users * run.local_epochs for users, run in zip(cohorts, runs, strict=True)]
-    in_all = sum(run.rounds * users for run, users in zip(runs, passes, strict=True))
-    return JobSize(
-        users_per_round=max(cohorts),
-        examples_per_round=max(passes) * data.sizes.mean(),
-        examples_in_all=in_all * data.sizes.mean() + len(runs) * len(data.labels),
-        parameters=sum(parameter.numel() for parameter in module.parameters()),
-        runs=len(runs),
-    )
-
-
-def _host_of_runs(setup: TrainerSetup, data: Federation) -> Handler:
-    return stretch_handler(nodes_on(InProcessWorker(simulated_node(setup, data))))
-
-
-def _checked_runs(data: Federation, runs: list[Run], options: Options) -> list[Run]:
-    require_choice("precision", options.precision, PRECISIONS)
-    if options.tensorboard:
-        require_tensorboard()
-    facts = len(data.users), data.splits is not None
-    runs = [run._replace(settings=run.settings.with_split(*facts)) for run in runs]
-    given = given_sizes(data)
-    training = (len(split_users(data.sizes, run.settings, given)[TRAIN].users) for run in runs)
-    return [
-        with_cohort(run, options.cohort, users) for run, users in zip(runs, training, strict=True)
-    ]
-
-
-def _cluster(address: str | None) -> AbstractContextManager[None]:
-    if not address:
-        return nullcontext()
-    from fedrobust.runtime.cluster import joined_cluster
-
-    return joined_cluster(address)
+    save_worst_images(data, outcome.results, path)
+    write_report(read_study([path]), path)

@@ -4,17 +4,16 @@ import math
 
 import numpy as np
 
-from fedrobust._util.arrays import Arrays, joined, section
+from fedrobust._util.arrays import ModelState
 from fedrobust._util.randomness import Purpose, generator
+from fedrobust.aggregators.server_step import MAX_FAILED_ROUNDS
 from fedrobust.data.split import TEST, VALIDATION
 from fedrobust.errors import DivergedError
 from fedrobust.flower.participants import Participants
-from fedrobust.flower.protocol import encode
 from fedrobust.metrics.summary import error_statistics
-from fedrobust.models.state import ModelState
+from fedrobust.results.checkpoint import MonitorState
 from fedrobust.results.history import History
 
-MAX_FAILED_ROUNDS = 5
 ROUNDS_BETWEEN_VALIDATIONS = 10
 # Unless asked for more, the curve comes from a sample, and costs about a twentieth of training.
 USERS_SAMPLED = 100
@@ -25,26 +24,24 @@ MAX_POINTS = 20
 class Monitor:
     """Follows the held-out error, and keeps the model that the run should end with."""
 
-    def __init__(self, participants: Participants, saved: Arrays) -> None:
-        self._participants, self._settings = participants, (settings := participants.settings)
-        self._name = VALIDATION if len(participants.sides[VALIDATION].users) else TEST
-        self._side = participants.sides[self._name]
+    def __init__(self, participants: Participants, saved: MonitorState) -> None:
+        settings = participants.settings
+        self._participants, self._settings = participants, settings
+        self._name = VALIDATION if len(participants.splits[VALIDATION].users) else TEST
+        self._split = participants.splits[self._name]
         self._cohort = settings.users_per_round or len(participants.training.users)
         self._every = settings.evaluate_every or ROUNDS_BETWEEN_VALIDATIONS
         if not (settings.evaluate_every or settings.patience):
-            order = generator(settings.seed, Purpose.MONITORING).permutation(len(self._side.users))
-            self._side = self._side.select(np.sort(order[:USERS_SAMPLED]))
-            affordable = USERS_TRAINED_PER_USER_SCORED * len(self._side.users) / self._cohort
+            order = generator(settings.seed, Purpose.MONITORING).permutation(len(self._split.users))
+            self._split = self._split.select(np.sort(order[:USERS_SAMPLED]))
+            affordable = USERS_TRAINED_PER_USER_SCORED * len(self._split.users) / self._cohort
             self._every = math.ceil(max(affordable, settings.rounds / MAX_POINTS))
-        self._sum, self._best = section(saved, "sum"), section(saved, "best")
+        self._sum, self._best = dict(saved.sum), saved.best
 
-    def save(self) -> Arrays:
-        return joined(sum=self._sum, best=self._best)
+    def state(self) -> MonitorState:
+        return MonitorState(dict(self._sum), self._best)
 
-    def needs_model(self, round: int) -> bool:
-        return self._averages(round) or self._evaluates(round)
-
-    def observe(self, round: int, model: ModelState) -> dict[str, float]:
+    def evaluate(self, round: int, model: ModelState) -> dict[str, float]:
         """Take note of a round's model, and return its statistics if they are due."""
         if self._averages(round):
             for name, value in (model._asdict() | {"count": 1}).items():
@@ -52,7 +49,7 @@ class Monitor:
         if not self._evaluates(round):
             return {}
         model = self._averaged(model)
-        scores = self._participants.score(encode(**model._asdict()), self._side, round)
+        scores = self._participants.score(model, self._split, round)
         statistics = error_statistics(scores.errors)
         watched = statistics[self._settings.stop_on]
         if self._settings.patience and watched < self._best.get("value", math.inf):

@@ -7,59 +7,93 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fedrobust._util.errors import require_choice
 from fedrobust.aggregators.base import Aggregator
-from fedrobust.aggregators.coordinatewise import MIN_USERS_TO_TRIM, TrimmedMean
-from fedrobust.aggregators.running_rule import start_from
+from fedrobust.data.federation import Indices
+from fedrobust.data.split import TRAIN, split_users
 from fedrobust.errors import InputError
-from fedrobust.settings import DEFAULT_COHORT, OWN_SETTINGS, Settings, make_settings
-from fedrobust.simulation.strategies import Rule, Spec, checked_rule, describe, method_of
+from fedrobust.settings import DEFAULT_COHORT, Settings, make_settings
+from fedrobust.simulation.naming import method_of
+from fedrobust.simulation.presets import PRESETS, preset_settings
+from fedrobust.simulation.strategies import Strategy, StrategySpec, Variant
 
 MAX_RUNS = 10_000
 
 
-class Run(NamedTuple):
+class RunSpec(NamedTuple):
+    """One run. Reports have a row for each `label`, and folders resume by it."""
+
     label: str
-    rule: Rule
+    strategy: Strategy
     settings: Settings
+    is_labelled: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.label}, seed {self.settings.seed}"
 
 
-def plan_runs(
-    strategies: Sequence["str | Spec | Rule"],
-    seeds: Sequence[int],
-    settings: Mapping[str, Any],
-    vary: Mapping[str, Sequence[Any]] | None = None,
-) -> list[Run]:
-    """Cross each strategy with the values of those keys of `vary` that it takes, and the seeds."""
-    strategies, seeds = as_list(strategies), as_list(seeds)
-    vary = {key: as_list(values) for key, values in (vary or {}).items()}
-    if not (strategies and len(seeds) and all(map(len, vary.values()))):
-        raise InputError("there is nothing to run: give at least one strategy, seed and value")
-    if len(strategies) * len(seeds) * math.prod(map(len, vary.values())) > MAX_RUNS:
-        raise InputError(f"a sweep may have at most {MAX_RUNS:,} runs")
-    variants: dict[str, tuple[Rule, dict[str, Any]]] = {}
-    unused = set(vary)
-    for strategy in strategies:
-        given = Spec(strategy) if isinstance(strategy, str) else strategy
-        spec = given if isinstance(given, Spec) else None
-        keys = [key for key in vary if (spec.is_open(key) if spec else key in OWN_SETTINGS)]
-        unused -= set(keys)
-        for values in itertools.product(*(vary[key] for key in keys)):
-            changes = dict(zip(keys, values, strict=True))
-            variant = spec.build(**changes) if spec else (checked_rule(strategy), changes)
-            variants[_label(spec, variant[0], changes, variants)] = variant
-    if unused:
-        raise InputError(f"no strategy has a parameter {min(unused)!r} left open to vary")
+class Plan:
+    """Crosses each strategy with the values of those keys of `vary` that it takes, and the seeds.
 
-    several = len(variants) > 1 or len(set(seeds)) > 1
-    return [
-        Run(
-            label,
-            copy.deepcopy(rule) if several else rule,
-            make_settings({**settings, **changes, "seed": seed}),
-        )
-        for seed in dict.fromkeys(seeds)
-        for label, (rule, changes) in variants.items()
-    ]
+    All is checked at once, though a preset's settings are only known with the data and the model.
+    """
+
+    def __init__(
+        self,
+        strategies: "Sequence[Strategy | str] | Mapping[str, Strategy | str]",
+        seeds: Sequence[int],
+        settings: Mapping[str, Any],
+        vary: Mapping[str, Sequence[Any]] | None = None,
+        preset: str | None = None,
+    ) -> None:
+        if preset is not None:
+            require_choice("preset", preset, tuple(PRESETS))
+        if isinstance(strategies, Mapping):
+            specs = [StrategySpec(it, preset, label) for label, it in strategies.items()]
+        else:
+            specs = [StrategySpec(it, preset) for it in as_list(strategies)]
+        self._seeds = list(dict.fromkeys(as_list(seeds)))
+        self._settings, self._preset = settings, preset
+        values = {key: as_list(it) for key, it in (vary or {}).items()}
+        count = len(specs) * len(self._seeds) * math.prod(map(len, values.values()))
+        if not count:
+            raise InputError("there is nothing to run: give at least one strategy, seed and value")
+        if count > MAX_RUNS:
+            raise InputError(f"a sweep may have at most {MAX_RUNS:,} runs")
+        self._variants = _variants(specs, values)
+        for seed, variant in itertools.product(self._seeds, self._variants):
+            make_settings({**settings, **variant.settings, "seed": seed})
+
+    def runs(self, model: str, has_pixels: bool) -> list[RunSpec]:
+        """The split and the cohort's size stay open, for `fit_to_users`."""
+        defaults = preset_settings(self._preset, model, has_pixels) | {"users_per_round": None}
+        # Each run gets a rule of its own. A lone run gets the caller's, who may want to look at it.
+        are_several = len(self._variants) * len(self._seeds) > 1
+        return [
+            RunSpec(
+                variant.label,
+                copy.deepcopy(variant.strategy) if are_several else variant.strategy,
+                make_settings({**defaults, **self._settings, **variant.settings, "seed": seed}),
+                variant.is_labelled,
+            )
+            for seed, variant in itertools.product(self._seeds, self._variants)
+        ]
+
+    def fit_to_users(self, run: RunSpec, sizes: Indices, given: Indices | None) -> RunSpec:
+        """Fill in the split and the cohort's size, which a default or preset may have too large."""
+        is_ours = isinstance(run.strategy, Aggregator)
+        if not (is_ours or run.settings.server_is_plain):
+            raise InputError(
+                f"{run.label} makes its own server step, so it takes no server settings"
+            )
+        settings = run.settings.with_split(len(sizes), has_own_split=given is not None)
+        training_users = len(split_users(sizes, settings, given)[TRAIN].users)
+        # Without a preset, Flower's strategies sample for themselves.
+        if not settings.users_per_round and (is_ours or self._preset):
+            wanted = preset_settings(self._preset).get("users_per_round", DEFAULT_COHORT)
+            settings = replace(settings, users_per_round=min(wanted, training_users))
+        return run._replace(settings=settings)
 
 
 def as_list(values: Any) -> list[Any]:
@@ -69,44 +103,20 @@ def as_list(values: Any) -> list[Any]:
     )
 
 
-def with_cohort(run: Run, default: int | None, training_users: int) -> Run:
-    """Fill in the cohort's size. Flower's strategies sample for themselves unless given one."""
-    if not (isinstance(run.rule, Aggregator) or run.settings.server_is_plain):
-        raise InputError(f"{run.label} makes its own server step, so it takes no server settings")
-    if run.settings.users_per_round or not (default or isinstance(run.rule, Aggregator)):
-        return run
-    size = min(default or DEFAULT_COHORT, training_users)
-    return run._replace(settings=replace(run.settings, users_per_round=size))
-
-
-def with_trimming(run: Run, is_format_1: bool) -> Run:
-    """Refuse a trimmed mean that can trim nobody, except in a folder whose runs were made so."""
-    if not (isinstance(run.rule, TrimmedMean) and run.rule.trim):
-        return run
-    if is_format_1:
-        rule = copy.copy(run.rule)
-        start_from(rule, {"fewest_trimmed": 0})
-        return run._replace(rule=rule)
-    users = run.settings.users_per_round
-    if users and users < MIN_USERS_TO_TRIM:
-        raise InputError(
-            f"{run.label} can trim nobody in a cohort of {users}; "
-            f"use at least {MIN_USERS_TO_TRIM} users a round, or fedavg"
-        )
-    return run
-
-
-def _label(
-    spec: Spec | None,
-    rule: Rule,
-    changes: Mapping[str, Any],
-    taken: Mapping[str, tuple[Rule, dict[str, Any]]],
-) -> str:
-    """Name a variant. Reports have a row for each name, and folders resume by it."""
-    label = spec.text if spec else describe(rule)
-    if changes:
-        label += "," if "=" in label else ":"
-        label += ",".join(f"{key}={value}" for key, value in changes.items())
-    if label not in taken or (spec and method_of(rule) == method_of(taken[label][0])):
-        return label
-    return f"{label} #{len(taken) + 1}"
+def _variants(specs: list[StrategySpec], vary: dict[str, list[Any]]) -> list[Variant]:
+    if unused := [key for key in vary if not any(spec.is_open(key) for spec in specs)]:
+        raise InputError(f"no strategy has a parameter {min(unused)!r} left open to vary")
+    variants: dict[str, Variant] = {}
+    for spec in specs:
+        keys = [key for key in vary if spec.is_open(key)]
+        for values in itertools.product(*(vary[key] for key in keys)):
+            variant = spec.build(**dict(zip(keys, values, strict=True)))
+            if twin := variants.get(variant.label):
+                is_repeat = method_of(variant.strategy) == method_of(twin.strategy)
+                if spec.is_text and is_repeat and variant.settings == twin.settings:
+                    continue
+                if variant.is_labelled:
+                    raise InputError(f"two strategies have the label {variant.label!r}")
+                variant = variant._replace(label=f"{variant.label} #{len(variants) + 1}")
+            variants[variant.label] = variant
+    return list(variants.values())

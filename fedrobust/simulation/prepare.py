@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedrobust._util.errors import require_choice
 from fedrobust._util.terminal import notices
 from fedrobust.data.federation import Federation
 from fedrobust.data.scaling import (
@@ -37,7 +36,6 @@ from fedrobust.models.loss import Loss, LossFunction
 from fedrobust.models.matching import Match, Sample, match
 from fedrobust.models.networks import SMALLEST_IMAGE
 from fedrobust.results.predictor import ModelSignature
-from fedrobust.settings import SCALINGS
 
 SAMPLE_ROWS = 6
 ROWS_FOR_ROUGH_SCALING = 120
@@ -54,7 +52,7 @@ class Prepared:
     format_1: bool = False
 
     @property
-    def interface(self) -> ModelSignature:
+    def signature(self) -> ModelSignature:
         data, match = self.data, self.match
         pixels = match.scaling.inputs == PIXELS
         return ModelSignature(
@@ -89,7 +87,6 @@ def prepare(
     format_1: bool = False,
 ) -> Prepared:
     """`format_1` keeps to what the runs of such a folder were begun with."""
-    require_choice("scaling", scaling, SCALINGS)
     if not format_1 and (model is None or is_built_in(model)):
         data = _as_images(data, model)
     model = default_model(data.example_shape) if model is None else model

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from fedrobust.settings import MODELS
+
 _QUICK = {"rounds": 200, "users_per_round": 20, "lr": 0.4, "lr_schedule": "cosine"}
 _PAPER = {"rounds": 1000, "users_per_round": 100, "lr": 0.32, "lr_schedule": "step"}
 # The published protocol, and those tuned against it, test on unseen writers whatever the files say.
@@ -23,10 +25,15 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, dict[str, Any]]]] = {
     "best": (_BEST | _UNSEEN, {}),
 }
 # By preset and rule: the parameters that were tuned with it, unless a strategy's text sets them.
-TUNED_RULES = {(preset, "minmax"): {"regularization": 0.12} for preset in ("tenth", "best")}
+TUNED_RULES: dict[tuple[str | None, str], dict[str, Any]] = {
+    (preset, "minmax"): {"regularization": 0.12} for preset in ("tenth", "best")
+}
 
 
-def preset_settings(preset: str, model: str, tuned: bool = True) -> dict[str, Any]:
-    """`tuned` says whether this is what `quick` was tuned on: a reference network and images."""
+def preset_settings(preset: str | None, model: str = "", has_pixels: bool = True) -> dict[str, Any]:
+    if preset is None:
+        return {}
+    if preset == "quick" and not (model in MODELS and has_pixels):  # which it was tuned on
+        return _CAUTIOUS
     settings, by_model = PRESETS[preset]
-    return _CAUTIOUS if preset == "quick" and not tuned else settings | by_model.get(model, {})
+    return settings | by_model.get(model, {})

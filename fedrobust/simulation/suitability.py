@@ -9,6 +9,7 @@ from torch import nn
 from fedrobust._util.errors import first_line
 from fedrobust._util.randomness import user_keys
 from fedrobust._util.seeding import seeded_globals
+from fedrobust.aggregators.coordinatewise import MIN_USERS_TO_TRIM, TrimmedMean
 from fedrobust.data.federation import Federation
 from fedrobust.data.split import split_data
 from fedrobust.errors import InputError
@@ -20,12 +21,12 @@ from fedrobust.objectives.base import eval_mode, input_gradient
 from fedrobust.objectives.catalog import parse_attack, parse_objective
 from fedrobust.results.predictor import ModelSignature
 from fedrobust.settings import Settings
-from fedrobust.simulation.plan import Run
+from fedrobust.simulation.plan import RunSpec
 from fedrobust.simulation.prepare import Prepared
 from fedrobust.training.examples import MAX_CLASSES_PROBED
 
 
-def check_suitability(prepared: Prepared, runs: list[Run], attacks: Sequence[str]) -> None:
+def check_suitability(prepared: Prepared, runs: list[RunSpec], attacks: Sequence[str]) -> None:
     shape = prepared.data.example_shape
     if any(run.settings.augment for run in runs) and (len(shape) != 3 or has_channels_last(shape)):
         raise InputError(
@@ -34,27 +35,41 @@ def check_suitability(prepared: Prepared, runs: list[Run], attacks: Sequence[str
     if prepared.match.loss.ignored:
         for settings in {run.settings.seed: run.settings for run in runs}.values():
             _require_counted_rows(prepared.data, prepared.match.loss, settings)
+    if not prepared.format_1:
+        for run in runs:
+            _require_users_to_trim(run)
     _check_objectives(prepared, runs, attacks)
 
 
+def _require_users_to_trim(run: RunSpec) -> None:
+    users = run.settings.users_per_round or MIN_USERS_TO_TRIM
+    if isinstance(run.strategy, TrimmedMean) and run.strategy.trim and users < MIN_USERS_TO_TRIM:
+        raise InputError(
+            f"{run.label} can trim nobody in a cohort of {users}; "
+            f"use at least {MIN_USERS_TO_TRIM} users a round, or fedavg"
+        )
+
+
 def _require_counted_rows(data: Federation, loss: Loss, settings: Settings) -> None:
-    for name, side in split_data(data, settings).items():
-        rows, sizes = side.example_range.rows(data, side.users, user_keys(data.users[side.users]))
-        counted = np.repeat(side.users, sizes)[loss.counts(data.labels[rows])]
-        if len(without := np.setdiff1d(side.users, counted)):
+    for name, split in split_data(data, settings).items():
+        rows, sizes = split.example_range.rows(
+            data, split.users, user_keys(data.users[split.users])
+        )
+        counted = np.repeat(split.users, sizes)[loss.counts(data.labels[rows])]
+        if len(without := np.setdiff1d(split.users, counted)):
             raise InputError(
                 f"the loss ignores all the {name} examples of user {data.users[without[0]]}, who "
                 "therefore has no loss and no error; leave that user, or the ignored rows, out"
             )
 
 
-def _check_objectives(prepared: Prepared, runs: list[Run], attacks: Sequence[str]) -> None:
-    data, interface = prepared.data, prepared.interface
+def _check_objectives(prepared: Prepared, runs: list[RunSpec], attacks: Sequence[str]) -> None:
+    data, signature = prepared.data, prepared.signature
     module, loss = prepared.match.module, prepared.match.loss
     chosen = {text: parse_objective(text) for run in runs if (text := run.settings.objective)}
     for text, part in (*chosen.items(), *((text, parse_attack(text)) for text in attacks)):
         if isinstance(part, FiniteMax | Trades | Renyi) and (
-            (interface.threshold and loss.threshold) or not data.classes
+            (signature.threshold and loss.threshold) or not data.classes
         ):
             raise InputError(f"{text} needs a classifier that returns logits")
         if isinstance(part, Renyi):
@@ -62,14 +77,14 @@ def _check_objectives(prepared: Prepared, runs: list[Run], attacks: Sequence[str
                 raise InputError(
                     f"{text} needs a sensitive attribute: load the data with --sensitive"
                 )
-        elif interface.tokens:
+        elif signature.tokens:
             raise InputError(f"{text} perturbs the inputs, which cannot be done to tokens")
         else:
-            _require_input_gradients(text, module, interface)
+            _require_input_gradients(text, module, signature)
             if loss.is_default:
                 continue
             try:
-                is_a_mean = _is_a_mean(module, loss.to(torch.device("cpu")), interface)
+                is_a_mean = _is_a_mean(module, loss.to(torch.device("cpu")), signature)
             except Exception as error:
                 raise InputError(
                     f"{text} needs each example's loss, from torch.vmap: {first_line(error)}"
@@ -78,8 +93,8 @@ def _check_objectives(prepared: Prepared, runs: list[Run], attacks: Sequence[str
                 raise InputError(f"{text} needs a loss that is a plain mean, without class weights")
 
 
-def _require_input_gradients(text: str, module: nn.Module, interface: ModelSignature) -> None:
-    module, inputs = copied(module), torch.zeros(2, *interface.shape)
+def _require_input_gradients(text: str, module: nn.Module, signature: ModelSignature) -> None:
+    module, inputs = copied(module), torch.zeros(2, *signature.shape)
     try:
         with seeded_globals(0), eval_mode(module):
             input_gradient(module, inputs)
@@ -90,12 +105,12 @@ def _require_input_gradients(text: str, module: nn.Module, interface: ModelSigna
 
 
 @torch.no_grad()
-def _is_a_mean(module: nn.Module, loss: Loss, interface: ModelSignature) -> bool:
-    count = min(max(interface.classes, 4), MAX_CLASSES_PROBED)
-    inputs = torch.randn(count, *interface.shape, generator=torch.Generator().manual_seed(0))
+def _is_a_mean(module: nn.Module, loss: Loss, signature: ModelSignature) -> bool:
+    count = min(max(signature.classes, 4), MAX_CLASSES_PROBED)
+    inputs = torch.randn(count, *signature.shape, generator=torch.Generator().manual_seed(0))
     targets = (
-        torch.arange(count) % interface.classes
-        if interface.classes
+        torch.arange(count) % signature.classes
+        if signature.classes
         else torch.linspace(0, 1, count)
     )
     module = copied(module)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust.models.state import ModelState
+from fedrobust._util.arrays import ModelState
 
 
 class Plan(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedrobust._util.arrays import ModelState
 from fedrobust._util.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.data.federation import Federation, Indices
 from fedrobust.data.scaling import Scaling, Totals, take_totals
@@ -16,7 +17,6 @@ from fedrobust.data.split import ExampleRange
 from fedrobust.errors import InputError
 from fedrobust.models.copying import Hooks, add_hooks, hooks_of
 from fedrobust.models.matching import Match
-from fedrobust.models.state import ModelState
 from fedrobust.objectives.catalog import parse_objective
 from fedrobust.objectives.renyi import Renyi, joint_counts
 from fedrobust.training.augmentation import Augmenter

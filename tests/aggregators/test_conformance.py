@@ -4,10 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedrobust as fr
-from fedrobust.simulation.strategies import BUILT_IN, Spec
+from fedrobust.aggregators.registry import AGGREGATORS
+from fedrobust.simulation.strategies import StrategySpec
 
 SPECS = [
-    *(f"{name}:weighting={weighting}" for name in BUILT_IN for weighting in ("size", "equal")),
+    *(f"{name}:weighting={weighting}" for name in AGGREGATORS for weighting in ("size", "equal")),
     "superquantile:variant=filter",
     "superquantile:smoothing=0.1",
     "superquantile:theta=1e-6",
@@ -22,7 +23,7 @@ SPECS = [
 @pytest.mark.parametrize("spec", SPECS)
 def test_every_built_in_conforms(spec):
     for seed in range(3):
-        fr.check_aggregator(Spec(spec).build().rule, seed)
+        fr.check_aggregator(StrategySpec(spec).build().strategy, seed)
 
 
 @given(
@@ -33,7 +34,11 @@ def test_every_built_in_conforms(spec):
 )
 def test_weights_lie_on_the_simplex(spec, users):
     losses, sizes = zip(*users, strict=True)
-    weights = Spec(spec).build().rule.weights(fr.Cohort(range(len(users)), sizes, losses, round=1))
+    weights = (
+        StrategySpec(spec)
+        .build()
+        .strategy.weights(fr.Cohort(range(len(users)), sizes, losses, round=1))
+    )
     assert weights.min() >= 0
     assert weights.sum() == pytest.approx(1)
 

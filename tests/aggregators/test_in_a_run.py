@@ -12,7 +12,7 @@ from scipy import stats
 
 import fedrobust as fr
 from fedrobust.aggregators.running_rule import RunningRule
-from fedrobust.simulation.plan import plan_runs
+from fedrobust.simulation.plan import Plan
 from fedrobust.simulation.strategies import describe
 from tests.helpers import flat, quietly, random_federation
 
@@ -58,7 +58,10 @@ def test_different_methods_have_different_names_and_equal_ones_the_same():
 def test_two_classes_of_one_name_both_run():
     first = type("Mine", (fr.Aggregator,), {"weights": lambda _, it: it.sizes})
     second = type("Mine", (fr.Aggregator,), {"weights": lambda _, it: it.losses})
-    assert [run.label for run in plan_runs([first(), second()], [0], {})] == ["Mine", "Mine #2"]
+    assert [run.label for run in Plan([first(), second()], [0], {}).runs("mlp", False)] == [
+        "Mine",
+        "Mine #2",
+    ]
 
 
 class Noisy(fr.Aggregator):
@@ -89,9 +92,7 @@ def test_noise_follows_the_seed_and_round_and_spares_the_callers_generators():
 
 
 def test_a_noisy_rule_resumes_bit_for_bit(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "fedrobust.simulation.scheduler.Runner.report", lambda *_: None
-    )  # only to save time
+    monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)  # only to save time
     for rounds in (2, 4):
         resumed = quietly(DATA, aggregator=Noisy(), rounds=rounds, out=tmp_path, resume=True)
     assert np.array_equal(

@@ -4,8 +4,10 @@ import torch
 from torch import nn
 
 import fedrobust as fr
+from fedrobust.aggregators.registry import AGGREGATORS
 from fedrobust.aggregators.running_rule import RunningRule
-from fedrobust.simulation.strategies import BUILT_IN, Spec, describe
+from fedrobust.simulation.naming import describe
+from fedrobust.simulation.strategies import StrategySpec
 from tests.helpers import flat, quietly, random_federation
 
 DATA = random_federation([1, 9, 20, 4, 33, 7, 12, 5, 16, 2, 25, 11])
@@ -13,7 +15,7 @@ COHORT = fr.Cohort(users=[1, 2], sizes=[3, 4], losses=[0.5, 0.7], round=7)
 
 
 def parse_spec(text):
-    return Spec(text).build().rule
+    return StrategySpec(text).build().strategy
 
 
 def normalized_weights(rule, cohort):
@@ -114,7 +116,7 @@ def test_state_made_in_the_constructor_is_reset_for_each_run():
     assert rule.state == {"calls": 3}
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", AGGREGATORS)
 def test_every_built_in_trains_batchnorm_and_dropout_under_server_adam(name):
     torch.manual_seed(0)
     data = random_federation([20] * 8)

@@ -12,10 +12,11 @@ from fedrobust.flower.grid import FIRST_NODE_ID, WorkerGrid, serve
 from fedrobust.flower.nodes import Nodes, deal_by_size
 from fedrobust.models.building import build_model
 from fedrobust.models.matching import Match
+from fedrobust.results.checkpoint import RunState
 from fedrobust.runtime.workers import InProcessWorker
 from fedrobust.settings import Settings
-from fedrobust.simulation.plan import Run
-from fedrobust.simulation.run import Experiment
+from fedrobust.simulation.plan import RunSpec
+from fedrobust.simulation.run import Run
 from fedrobust.training.trainer import Trainer, TrainerSetup
 from tests.helpers import handwriting
 
@@ -44,8 +45,8 @@ class Partitions:
 
     def run(self, rule=None):
         settings = Settings(rounds=3, users_per_round=5, batch_size=4, lr=0.01, split="users")
-        run = Run("", rule or fr.MinMax(), settings)
-        return Experiment(Nodes(self.grid), MODULE, run, {}).advance()
+        run = RunSpec("", rule or fr.MinMax(), settings)
+        return Run(Nodes(self.grid), MODULE, run, RunState()).advance()
 
 
 def shares(*positions):
@@ -59,8 +60,8 @@ HALVES = shares(range(0, 12, 2), range(1, 12, 2))
 def test_the_result_does_not_depend_on_who_holds_which_users(rule):
     parts = shares([1, 4, 7, 8], [0, 11], [2, 3, 5, 6, 9, 10], [1, 4, 7, 8])
     whole, spread = Partitions(DATA).run(rule), Partitions(*parts).run(rule)
-    assert spread["final/parameters"] == pytest.approx(whole["final/parameters"], abs=1e-7)
-    assert spread["users/loss"] == pytest.approx(whole["users/loss"], abs=1e-5)
+    assert spread.ending.model.parameters == pytest.approx(whole.ending.model.parameters, abs=1e-7)
+    assert spread.ending.users["loss"] == pytest.approx(whole.ending.users["loss"], abs=1e-5)
 
 
 def test_two_nodes_that_use_the_same_ids_for_different_people_are_refused():
@@ -101,13 +102,13 @@ def test_a_non_finite_reply_counts_as_the_failure_of_its_users(rule):
     parts = shares(range(3), range(3, 12))
     admitted = changing("train", "outcome", "failed", np.ones_like)
     first, second = (Partitions(*parts, tamper=it).run(rule) for it in (poisoned, admitted))
-    assert first["history/users_failed"].sum() > 0
-    assert first["final/parameters"].any()
-    assert np.array_equal(first["final/parameters"], second["final/parameters"])
+    assert first.history["users_failed"].sum() > 0
+    assert first.ending.model.parameters.any()
+    assert np.array_equal(first.ending.model.parameters, second.ending.model.parameters)
 
 
 def test_no_reply_holds_a_raw_example_even_from_a_node_with_only_one():
-    lone = np.flatnonzero(Partitions(DATA).run()["users/split"] == "train")[0]
+    lone = np.flatnonzero(Partitions(DATA).run().ending.users["split"] == "train")[0]
     image = DATA.features[DATA.offsets[lone]]
     own = fr.Federation.from_arrays(image[None], [3], [lone])
     others = DATA.select(np.delete(np.arange(12), lone))

@@ -177,6 +177,6 @@ def test_the_command_reports_each_users_error_under_attack(tmp_path, monkeypatch
     ],
 )
 def test_a_bad_objective_is_refused_before_any_worker_starts(options, message, monkeypatch):
-    monkeypatch.delattr("fedrobust.simulation.launch.start_workers")
+    monkeypatch.delattr("fedrobust.simulation.scheduler.start_workers")
     with pytest.raises(fr.InputError, match=message):
         quietly(random_federation([9] * 8), **options)

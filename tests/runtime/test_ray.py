@@ -123,7 +123,7 @@ class TestInACallersSession:
             answer_all(workers, [1])
 
     def test_a_sweep_in_stretches_gives_each_run_its_own_result(self, monkeypatch):
-        monkeypatch.setattr("fedrobust.simulation.scheduler.SECONDS_PER_SEGMENT", 0)
+        monkeypatch.setattr("fedrobust.simulation.scheduler.SECONDS_PER_WORKER_SEGMENT", 0)
         strategies = [
             "minmax:server_optimizer=adam",
             "flower.FedAvgM:server_momentum=0.5",

@@ -11,17 +11,18 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
+from fedrobust._util.arrays import ModelState
+from fedrobust._util.specs import parse_spec
 from fedrobust.aggregators.base import Aggregator, Cohort, Population
+from fedrobust.aggregators.registry import AGGREGATORS
 from fedrobust.aggregators.running_rule import RunningRule
 from fedrobust.aggregators.server_optimizers import ServerOptimizer
-from fedrobust.aggregators.server_step import combined_change
+from fedrobust.aggregators.server_step import MAX_FAILED_ROUNDS, combine, step
 from fedrobust.errors import DivergedError, FedrobustError, InputError
 from fedrobust.flower.interop.replies import Baseline, NamedArrays, TrainReply, metric, read_reply
 from fedrobust.flower.protocol import encode
-from fedrobust.simulation.strategies import Spec
 
 RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-MAX_FAILED_ROUNDS = 5
 NEEDS_MESSAGE_API = (
     "RobustFedAvg replaces flwr.serverapp.strategy.FedAvg and needs Flower's Message API: call "
     "its start(grid, arrays) in the ServerApp's @app.main(), not from a server_fn"
@@ -60,10 +61,10 @@ class RobustFedAvg(FedAvg):
         if unknown := options.keys() - inspect.signature(FedAvg).parameters:
             raise InputError(f"there is no option {min(unknown)!r}. {NEEDS_MESSAGE_API}")
         super().__init__(**options)
-        rule, settings = (
-            Spec(aggregator).build() if isinstance(aggregator, str) else (aggregator, {})
-        )
-        if not isinstance(rule, Aggregator) or settings:
+        rule = aggregator
+        if isinstance(aggregator, str):
+            rule = parse_spec("aggregator", aggregator, AGGREGATORS, files=True).build()
+        if not isinstance(rule, Aggregator):
             raise InputError(
                 f"{aggregator!r} must be a fedrobust.Aggregator that leaves training to the clients"
             )
@@ -189,22 +190,20 @@ class RobustFedAvg(FedAvg):
         parameters, buffers = baseline.flat(trainable), baseline.flat(others).astype(np.float64)
         updates = np.stack([baseline.flat(trainable, it.arrays) - parameters for it in kept])
         drifts = np.stack([baseline.flat(others, it.arrays) - buffers for it in kept])
-        update, drift = combined_change(
-            rule, updates, drifts, weights[chosen], cohort.select(chosen)
-        )
-        if not self._has_warned and (caveat := self.aggregator.caveat()):
+        change = combine(rule, ModelState(updates, drifts), weights[chosen], cohort.select(chosen))
+        if not self._has_warned and (caveat := rule.caveat()):
             _log.warning("%s", caveat)
             self._has_warned = True
-        if math.isnan(lr) and np.isnan(update).any():
+        if math.isnan(lr) and np.isnan(change.parameters).any():
             raise InputError(f"this rule needs the clients' rate as train_config[{self.lr_key!r}]")
 
         shapes = [(name, baseline.shapes[name]) for name in trainable]
         if shapes != self._stepped_shapes:  # its moments belong to other arrays
             self._optimizer.state, self._stepped_shapes = {}, shapes
-        if (moved := self._optimizer.step(parameters, update)) is None:
+        if (moved := step(self._optimizer, ModelState(parameters, buffers), change)) is None:
             return None
-        model = baseline.named(trainable, moved, kept)
-        model |= baseline.named(others, buffers + drift, kept)
+        model = baseline.named(trainable, moved.parameters, kept)
+        model |= baseline.named(others, moved.buffers, kept)
         return {name: model[name] for name in baseline.shapes}
 
     def _parameter_names(self, baseline: Baseline, rule: RunningRule) -> list[str]:

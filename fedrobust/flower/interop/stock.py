@@ -2,98 +2,93 @@
 
 import copy
 import logging
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.serverapp import Grid
+from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import strategy as stock
+from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from torch import nn
 
-from fedrobust._util.arrays import Arrays
+from fedrobust._util.arrays import Arrays, ModelState
 from fedrobust._util.errors import wrap_user_errors
 from fedrobust._util.seeding import seeded_globals
 from fedrobust.aggregators.sampling import draw_cohort
-from fedrobust.errors import InputError
 from fedrobust.flower.interop.user_grid import DROPPED, UserGrid
 from fedrobust.flower.participants import Participants
-from fedrobust.flower.protocol import decode, encode
-from fedrobust.flower.strategy import round_metrics
-from fedrobust.models.state import ModelState, StateLayout
+from fedrobust.flower.protocol import encode
+from fedrobust.flower.server import Evaluate, FinishedRound
+from fedrobust.models.state import StateLayout
+
+__all__ = ["FLOWER_STRATEGIES", "FlowerStrategy", "StockServer"]
+
+FLOWER_STRATEGIES = {
+    f"flower.{name}": getattr(stock, name)
+    for name in stock.__all__
+    if name not in ("Result", "Strategy") and "Xgb" not in name
+}
 
 
-def stock_class(name: str) -> type[stock.Strategy]:
-    names = [key for key in stock.__all__ if key not in ("Result", "Strategy") and "Xgb" not in key]
-    for known in names:
-        if known.lower() == name.lower():
-            return getattr(stock, known)
-    raise InputError(f"Flower has no strategy {name!r}; choose from {', '.join(names)}")
+class StockServer:
+    """Takes the place of `Server`, and leaves each stage of a round to a copy of the strategy.
 
-
-class StockStrategy(stock.Strategy):
-    """Shows a copy of a strategy named arrays and seeded generators, as one node per user.
-
-    The nodes that it finds connected are the round's cohort.
+    The strategy sees named arrays, seeded generators and one node per user. The nodes that it
+    finds connected are the round's cohort.
     """
 
     def __init__(
-        self, strategy: stock.Strategy, participants: Participants, module: nn.Module
+        self, strategy: FlowerStrategy, participants: Participants, module: nn.Module
     ) -> None:
         self._strategy, self._participants = copy.deepcopy(strategy), participants
         self._layout = StateLayout(module)
-        self.grid = UserGrid(participants, self._layout)
+        self._grid = UserGrid(participants, self._layout)
         self.tally: Arrays = {}
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
+    def run_round(self, round: int, model: ModelState, evaluate: Evaluate) -> FinishedRound:
+        started, strategy, grid = time.perf_counter(), self._strategy, self._grid
         population, settings = len(self._participants.training.users), self._participants.settings
-        self.grid.round = server_round
-        self.grid.connected = draw_cohort(population, settings, server_round)
-        with self._calling(server_round, 0):
-            named = self._named(arrays)
-            return list(self._strategy.configure_train(server_round, named, config, grid))
+        grid.round, grid.connected = round, draw_cohort(population, settings, round)
+        with _quiet_flower():
+            with self._calling(round, phase=0):
+                messages = list(
+                    strategy.configure_train(round, self._named(model), ConfigRecord(), grid)
+                )
+            replies = grid.send_and_receive(messages)
+            errors = [reply.error.reason for reply in replies if reply.has_error()]
+            with self._calling(round, phase=1):
+                named, training_metrics = strategy.aggregate_train(round, replies)
+                arrays = {name: array.numpy() for name, array in (named or {}).items()}
+                proposed = self._layout.flat(arrays) if arrays else None
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord]:
-        received = list(replies)
-        reasons = [reply.error.reason for reply in received if reply.has_error()]
-        dropped = reasons.count(DROPPED)
-        with self._calling(server_round, 1):
-            named, theirs = self._strategy.aggregate_train(server_round, received)
-            arrays = {name: array.numpy() for name, array in (named or {}).items()}
-            model = self._layout.flat(arrays) if arrays else None
-        usable = model is not None and np.isfinite(model.parameters).all()
-        trained = len(received) - len(reasons) if usable else 0
-        # A strategy may discard a round for a missing reply, which is not divergence.
-        failed = len(reasons) - dropped if usable or model is None else len(received) - dropped
-        metrics = round_metrics(trained, failed, dropped)
-        metrics.update(theirs or {})
-        return encode(**model._asdict()) if model and usable else None, metrics
+            # A strategy may discard a round for a missing reply, which is not divergence.
+            trained, dropped = 0, errors.count(DROPPED)
+            failed = len(errors) - dropped
+            if proposed and np.isfinite(proposed.parameters).all():
+                model, trained = proposed, len(replies) - len(errors)
+            elif proposed:
+                failed = len(replies) - dropped
+            seconds, metrics = time.perf_counter() - started, dict(training_metrics or {})
 
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        with self._calling(server_round, 2):
-            named = self._named(arrays)
-            return list(self._strategy.configure_evaluate(server_round, named, config, grid))
+            with self._calling(round, phase=2):
+                messages = list(
+                    strategy.configure_evaluate(round, self._named(model), ConfigRecord(), grid)
+                )
+            if replies := grid.send_and_receive(messages):
+                with self._calling(round, phase=3):
+                    metrics |= strategy.aggregate_evaluate(round, replies) or {}
+        statistics = metrics | evaluate(round, model)
+        return FinishedRound(model, seconds, trained, failed, dropped, statistics)
 
-    def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
-        with self._calling(server_round, 3):
-            return self._strategy.aggregate_evaluate(server_round, replies)
+    def caveat(self) -> None:
+        return None
 
-    def summary(self) -> None:
-        self._strategy.summary()
-
-    def save(self) -> None:
+    def state(self) -> None:
         """Flower's strategies keep their state in ways that only a pickle could hold."""
 
-    def _named(self, arrays: ArrayRecord) -> ArrayRecord:
-        return encode(**self._layout.named(decode(ModelState, arrays)))
+    def _named(self, model: ModelState) -> ArrayRecord:
+        return encode(**self._layout.named(model))
 
     @contextmanager
     def _calling(self, round: int, phase: int) -> Iterator[None]:
@@ -105,7 +100,7 @@ class StockStrategy(stock.Strategy):
 
 
 @contextmanager
-def quiet_flower() -> Iterator[None]:
+def _quiet_flower() -> Iterator[None]:
     """Leave out the lines that Flower's strategies and mods log for every round and user."""
     logger = logging.getLogger("flwr")
     level = logger.level

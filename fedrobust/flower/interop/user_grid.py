@@ -8,13 +8,13 @@ import numpy as np
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.mod import adaptiveclipping_mod
 
+from fedrobust._util.arrays import ModelState
 from fedrobust.data.federation import Indices
 from fedrobust.errors import InputError
 from fedrobust.flower.grid import FIRST_NODE_ID, SimulatedGrid, node_context, refusal
-from fedrobust.flower.nodes import SECONDS_TO_REPLY
 from fedrobust.flower.participants import Participants
 from fedrobust.flower.protocol import encode
-from fedrobust.models.state import ModelState, StateLayout
+from fedrobust.models.state import StateLayout
 
 DROPPED, NOT_FINITE = "the user dropped out", "the user's loss or update is NaN or infinite"
 
@@ -49,16 +49,15 @@ class UserGrid(SimulatedGrid):
     def _answer(self, batch: list[Message]) -> Iterator[Message]:
         ((key, record),) = batch[0].content.array_records.items()
         state = self._layout.flat({name: array.numpy() for name, array in record.items()})
-        model = encode(**state._asdict())
         users = np.array([message.metadata.dst_node_id for message in batch]) - FIRST_NODE_ID
-        side = self._participants.training.select(users)
-        losses, errors = self._participants.score(model, side, self.round)
+        split = self._participants.training.select(users)
+        losses, errors = self._participants.score(state, split, self.round)
         if batch[0].metadata.message_type == "evaluate":
             outcomes: list[Any] = [{} if np.isfinite(loss) else NOT_FINITE for loss in losses]
             metrics = {"eval_loss": losses, "eval_error": errors}
         else:
             mu = _config(batch[0]).get("proximal-mu", 0.0)
-            trained = self._train(model, state, users, np.isfinite(losses), mu)
+            trained = self._train(state, users, np.isfinite(losses), mu)
             outcomes = [item if isinstance(item, str) else {key: item} for item in trained]
             metrics = {"train_loss": losses}
         for index, (message, outcome) in enumerate(zip(batch, outcomes, strict=True)):
@@ -66,28 +65,23 @@ class UserGrid(SimulatedGrid):
                 yield refusal(message, outcome)
                 continue
             theirs = MetricRecord({name: float(values[index]) for name, values in metrics.items()})
-            theirs["num-examples"] = int(side.sizes[index])
+            theirs["num-examples"] = int(split.sizes[index])
             reply = Message(RecordDict(outcome | {"metrics": theirs}), reply_to=message)
             yield _clipped(message, reply) if outcome else reply
 
     def _train(
-        self, model: ArrayRecord, state: ModelState, users: Indices, able: np.ndarray, mu: float
+        self, state: ModelState, users: Indices, able: np.ndarray, mu: float
     ) -> list[ArrayRecord | str]:
-        participants, side = self._participants, self._participants.training.select(users)
-        dropped = participants.dropped(side, self.round)
+        participants, split = self._participants, self._participants.training.select(users)
+        dropped = participants.dropped(split, self.round)
         outcomes: list[ArrayRecord | str] = [DROPPED if gone else NOT_FINITE for gone in dropped]
         members = np.flatnonzero(able & ~dropped)
-        training = participants.ask_to_train(
-            model, side.select(members), None, self.round, side, mu
+        changes, failed = participants.train(
+            state, split.select(members), None, self.round, split, mu
         )
-        change, failed = training.read(
-            participants.nodes.grid.send_and_receive(
-                training.request.messages, timeout=SECONDS_TO_REPLY
-            )
-        )
-        for row in np.flatnonzero(~failed):
-            moved = ModelState._make(a + b[row] for a, b in zip(state, change, strict=True))
-            outcomes[members[row]] = encode(**self._layout.named(moved))
+        for row, member in enumerate(members[~failed]):
+            moved = ModelState._make(a + b[row] for a, b in zip(state, changes, strict=True))
+            outcomes[member] = encode(**self._layout.named(moved))
         return outcomes
 
 
@@ -97,7 +91,7 @@ def _config(message: Message) -> dict[str, Any]:
 
 
 def _clipped(message: Message, reply: Message) -> Message:
-    """Flower's client-side privacy wrappers count on the client to clip."""
+    """Flower's client-split privacy wrappers count on the client to clip."""
 
     def trained(_: Message, __: Context) -> Message:
         return reply

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from fedrobust._util.arrays import ModelState
 from fedrobust.models.behaviour import Behaviour
 from fedrobust.models.copying import copied_with
 from fedrobust.models.loss import Loss, with_batch_axis
-from fedrobust.models.state import ModelState, write_state
+from fedrobust.models.state import write_state
 from fedrobust.objectives.base import Objective
 from fedrobust.training.examples import Examples
 from fedrobust.training.requests import CohortUpdate

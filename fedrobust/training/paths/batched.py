@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedrobust._util.arrays import ModelState
 from fedrobust._util.randomness import fold_in
 from fedrobust.data.federation import concatenated_ranges
-from fedrobust.models.state import ModelState
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.paths.base import TrainingPath
 from fedrobust.training.paths.threads import map_in_order

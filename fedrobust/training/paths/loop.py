@@ -10,12 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from fedrobust._util.arrays import ModelState
 from fedrobust._util.seeding import seeded_globals
 from fedrobust.errors import InputError
 from fedrobust.models.behaviour import attributes, same
 from fedrobust.models.copying import copied
 from fedrobust.models.loss import with_batch_axis
-from fedrobust.models.state import ModelState, buffers, flatten, trainable, unflatten, write_state
+from fedrobust.models.state import buffers, flatten, trainable, unflatten, write_state
 from fedrobust.training.local_step import LocalStep, Tensors
 from fedrobust.training.paths.base import BatchNorm, TrainingPath, Workload, own_generator
 from fedrobust.training.requests import CohortUpdate

@@ -7,6 +7,9 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numba import njit, uintp
+
+from fedrobust.training.paths.fused.blocks import NO_WINNER, Block
 from fedrobust.training.paths.fused.cpu.machine import (
     LANES,
     Kernel,
@@ -20,9 +23,6 @@ from fedrobust.training.paths.fused.cpu.tiles import (
     store,
     zeros,
 )
-from numba import njit, uintp
-
-from fedrobust.training.paths.fused.blocks import NO_WINNER, Block
 
 
 @cache

@@ -4,6 +4,9 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numba import njit, uintp
+
+from fedrobust.training.paths.fused.blocks import NO_WINNER, Block
 from fedrobust.training.paths.fused.cpu.machine import (
     SUMS_IN_FLIGHT,
     Kernel,
@@ -12,9 +15,6 @@ from fedrobust.training.paths.fused.cpu.machine import (
     vector_lengths,
 )
 from fedrobust.training.paths.fused.cpu.tiles import add_outer, aligned_scratch, load, store, zeros
-from numba import njit, uintp
-
-from fedrobust.training.paths.fused.blocks import NO_WINNER, Block
 
 # Indices are cast to `uintp` in inner loops: Numba's check for negative ones stops vectorisation.
 

@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 import torch
-from fedrobust.training.paths.fused.cpu.machine import HAS_BF16
-from fedrobust.training.paths.fused.cpu.stage import Rows, Stage, build_stages
 
-from fedrobust.models.state import ModelState
+from fedrobust._util.arrays import ModelState
 from fedrobust.training.paths.base import Workload
 from fedrobust.training.paths.batched import Workspace, group_size
 from fedrobust.training.paths.fused.cpu import backward, forward
+from fedrobust.training.paths.fused.cpu.machine import HAS_BF16
+from fedrobust.training.paths.fused.cpu.stage import Rows, Stage, build_stages
 from fedrobust.training.paths.fused.path import FusedPath
 from fedrobust.training.paths.threads import map_in_order, one_torch_thread
 

@@ -9,6 +9,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numba import njit, uintp
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from fedrobust.training.paths.fused.blocks import NO_WINNER, Block
 from fedrobust.training.paths.fused.cpu.backward import step_biases
 from fedrobust.training.paths.fused.cpu.machine import (
     REGISTERS,
@@ -25,10 +29,6 @@ from fedrobust.training.paths.fused.cpu.tiles import (
     transposed,
     zeros,
 )
-from numba import njit, uintp
-from numba.cpython.unsafe.numbers import trailing_zeros
-
-from fedrobust.training.paths.fused.blocks import NO_WINNER, Block
 
 # About what a first-level cache holds.
 INPUTS_AT_ONCE = 10_000

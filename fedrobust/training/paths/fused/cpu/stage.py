@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from fedrobust.training.paths.fused.cpu.machine import LANES
 from numpy.typing import NDArray
 
 from fedrobust.training.paths.fused.blocks import Block
 from fedrobust.training.paths.fused.cpu import backward, forward, sparse_backward
+from fedrobust.training.paths.fused.cpu.machine import LANES
 from fedrobust.training.paths.fused.path import ALIGNMENT, PlacedBlock, round_up
 
 # An array with one row per user.

@@ -8,11 +8,12 @@ constants, arrays must be contiguous, offsets count elements, and nothing checks
 from typing import Any, NamedTuple
 
 import numpy as np
-from fedrobust.training.paths.fused.cpu.machine import vector_lengths
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+
+from fedrobust.training.paths.fused.cpu.machine import vector_lengths
 
 _FLOAT = ir.FloatType()
 _INT32 = ir.IntType(32)

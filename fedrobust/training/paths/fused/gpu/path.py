@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fedrobust.models.state import ModelState
+from fedrobust._util.arrays import ModelState
 from fedrobust.training.paths.base import UnsupportedError, Workload
 from fedrobust.training.paths.batched import GPU_BYTES_PER_GROUP, Workspace, group_size
 from fedrobust.training.paths.cuda_graphs import GraphedStep

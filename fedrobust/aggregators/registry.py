@@ -1,0 +1,44 @@
+"""The built-in rules by name. A new rule is a file beside this one, and a line here."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fedrobust.aggregators.afl import AFL
+from fedrobust.aggregators.base import Aggregator
+from fedrobust.aggregators.chi_square import ChiSquareBall, ChiSquarePenalty
+from fedrobust.aggregators.coordinatewise import Median, TrimmedMean
+from fedrobust.aggregators.fedavg import FedAvg
+from fedrobust.aggregators.minmax import MinMax
+from fedrobust.aggregators.qfedavg import QFedAvg
+from fedrobust.aggregators.spectral import ExponentialSpectral, Extremile
+from fedrobust.aggregators.superquantile import Superquantile
+from fedrobust.aggregators.tilted import Tilted
+
+
+class WithSettings(NamedTuple):
+    """A rule, and the settings that it changes for its own runs."""
+
+    aggregator: Aggregator
+    settings: dict[str, Any]
+
+
+def fedprox(mu: float = 0.01, weighting: str = "size") -> WithSettings:
+    """FedAvg, with local steps pulled towards the round's model. Short for `proximal_mu=`."""
+    return WithSettings(FedAvg(weighting), {"proximal_mu": mu})
+
+
+AGGREGATORS: dict[str, Callable[..., Aggregator | WithSettings]] = {
+    "fedavg": FedAvg,
+    "fedprox": fedprox,
+    "superquantile": Superquantile,
+    "minmax": MinMax,
+    "afl": AFL,
+    "qfedavg": QFedAvg,
+    "tilted": Tilted,
+    "chi2-ball": ChiSquareBall,
+    "chi2-penalty": ChiSquarePenalty,
+    "extremile": Extremile,
+    "exponential": ExponentialSpectral,
+    "median": Median,
+    "trimmed-mean": TrimmedMean,
+}

@@ -1,0 +1,94 @@
+"""The keywords of `simulate` and `sweep`, with their types."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict
+
+from fedrobust._util.errors import require_choice
+from fedrobust.settings import DEVICES, PRECISIONS, SCALINGS
+
+
+class Options(TypedDict, total=False):
+    """The fields of `RunOptions` and of `fedrobust.settings.Settings`, which describe them."""
+
+    loss: Callable[..., Any] | str | None
+    attacks: Sequence[str]
+    scaling: str
+    workers: int | None
+    device: str
+    precision: str
+    ray_address: str | None
+    tensorboard: bool
+    save_examples: bool
+    progress: bool
+
+    rounds: int
+    users_per_round: int | None
+    local_epochs: int
+    batch_size: int
+    lr: float
+    lr_schedule: str
+    momentum: float
+    weight_decay: float
+    proximal_mu: float
+    clip_norm: float | None
+    max_local_steps: int | None
+    augment: float
+    objective: str | None
+    server_optimizer: str
+    server_lr: float | None
+    server_lr_schedule: str
+    server_momentum: float
+    buffers: str
+    average_last: float
+    user_dropout: float
+    stragglers: float
+    split: str
+    test_fraction: float | None
+    validation_fraction: float
+    evaluate_every: int | None
+    patience: int | None
+    stop_on: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """What all the runs of one call share.
+
+    Attributes:
+        loss: `loss(outputs, targets)`, `"file.py:name"`, or a class in `torch.nn` by name.
+        attacks: Attacks to score the test users under, such as `"fgsm:epsilon=0.1"`.
+        scaling: `"standard"` also scales arrays for your own model; `"none"` scales nothing.
+        workers: Ray actors, or 0 for this process. By default it depends on the job's size.
+        device: `"cpu"`, `"cuda"`, or `"auto"` for a GPU if there is one.
+        precision: Of the operands of matrix products: `"auto"`, `"float32"` or `"bf16"`.
+        ray_address: A running Ray cluster.
+        tensorboard: Whether to write curves into the run folder.
+        save_examples: Whether raw images of your own data may enter the run folder and the report.
+        progress: Whether to show progress bars and what is being run.
+    """
+
+    loss: Callable[..., Any] | str | None = None
+    attacks: Sequence[str] = ()
+    scaling: str = "auto"
+    workers: int | None = None
+    device: str = "auto"
+    precision: str = "auto"
+    ray_address: str | None = None
+    tensorboard: bool = False
+    save_examples: bool = False
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        require_choice("scaling", self.scaling, SCALINGS)
+        require_choice("device", self.device, DEVICES)
+        require_choice("precision", self.precision, PRECISIONS)
+        attacks = [self.attacks] if isinstance(self.attacks, str) else self.attacks or ()
+        object.__setattr__(self, "attacks", tuple(attacks))
+
+
+def separate(keywords: Mapping[str, Any]) -> tuple[RunOptions, dict[str, Any]]:
+    """Return the options among these keywords, and the rest, which should be settings."""
+    names = {field.name for field in fields(RunOptions)}
+    options = RunOptions(**{key: value for key, value in keywords.items() if key in names})
+    return options, {key: value for key, value in keywords.items() if key not in names}
