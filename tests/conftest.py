@@ -1,9 +1,15 @@
+import copy
+import gc
 import os
-from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from fedrobust.data.glyphs import generate_glyphs
+from tests.support.data import handwriting
+from tests.support.files import local_copy
 
 # Both must come before Flower and Triton are imported.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
@@ -20,6 +26,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_garbage_collection():
+    """Flower collects garbage for each array it frees, and would walk every library's objects."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def private_cache_and_no_data_host(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDROBUST_CACHE", str(tmp_path / "cache"))
@@ -32,13 +45,6 @@ def offline(monkeypatch):
     """No mirror is set, and FEMNIST's own address leads nowhere. Not for subprocesses."""
     monkeypatch.setattr("fedrobust.data.named.FEMNIST_URL", "no-host:")
     monkeypatch.delenv("FEDROBUST_FEMNIST_URL")
-
-
-def local_copy(name):
-    path = Path(__file__).parents[2] / "shared/data" / name
-    if not path.exists():
-        pytest.skip(f"needs a local copy of {name}")
-    return path
 
 
 @pytest.fixture(scope="session")
@@ -55,3 +61,41 @@ def real_adult():
 def no_report(monkeypatch):
     """Only to save time."""
     monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """As without a compiler, which takes seconds for each new shape. Not for subprocesses."""
+
+    def missing(_):
+        raise ImportError("this test has no compiler")
+
+    monkeypatch.setattr("fedrobust.training.paths.select._fused_path", missing)
+
+
+@pytest.fixture
+def checkpoint_every_round(monkeypatch):
+    monkeypatch.setattr("fedrobust.simulation.scheduler.SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("fedrobust.simulation.scheduler.TRAINING_PER_CHECKPOINT_COST", 0)
+
+
+@pytest.fixture(scope="session")
+def glyphs():
+    return generate_glyphs()
+
+
+@pytest.fixture
+def glyphs_generated_once(glyphs, monkeypatch):
+    monkeypatch.setattr("fedrobust.data.glyphs.generate_glyphs", lambda: copy.deepcopy(glyphs))
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def archive(in_tmp_path):
+    """The name of a small FEMNIST-like file in the current folder."""
+    np.savez("hand.npz", **handwriting())
+    return "hand.npz"

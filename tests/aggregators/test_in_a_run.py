@@ -14,7 +14,8 @@ import fedrobust as fr
 from fedrobust.aggregators.running_rule import RunningRule
 from fedrobust.simulation.plan import Plan
 from fedrobust.simulation.strategies import describe
-from tests.helpers import flat, quietly, random_federation
+from tests.support.data import random_federation
+from tests.support.runs import flat, quietly
 
 DATA = random_federation([9] * 8)
 
@@ -91,8 +92,7 @@ def test_noise_follows_the_seed_and_round_and_spares_the_callers_generators():
     assert generators() == before
 
 
-def test_a_noisy_rule_resumes_bit_for_bit(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)  # only to save time
+def test_a_noisy_rule_resumes_bit_for_bit(tmp_path, no_report):
     for rounds in (2, 4):
         resumed = quietly(DATA, aggregator=Noisy(), rounds=rounds, out=tmp_path, resume=True)
     assert np.array_equal(

@@ -8,7 +8,8 @@ from fedrobust.aggregators.registry import AGGREGATORS
 from fedrobust.aggregators.running_rule import RunningRule
 from fedrobust.simulation.naming import describe
 from fedrobust.simulation.strategies import StrategySpec
-from tests.helpers import flat, quietly, random_federation
+from tests.support.data import random_federation
+from tests.support.runs import flat, quietly
 
 DATA = random_federation([1, 9, 20, 4, 33, 7, 12, 5, 16, 2, 25, 11])
 COHORT = fr.Cohort(users=[1, 2], sizes=[3, 4], losses=[0.5, 0.7], round=7)

@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 import fedrobust as fr
-from tests.helpers import random_federation
+from tests.support.data import random_federation
 
 
 def weigh(rule, users, losses):

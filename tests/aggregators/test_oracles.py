@@ -5,12 +5,9 @@ import itertools
 import cvxpy as cp
 import numpy as np
 import pytest
-import torch
 from scipy import stats
 
 import fedrobust as fr
-from fedrobust.aggregators.server_optimizers import ServerOptimizer
-from tests.helpers import flat, quietly, random_federation
 
 USERS = 7
 EXACT = {"solver": cp.CLARABEL, "tol_gap_abs": 1e-13, "tol_gap_rel": 1e-13, "tol_feas": 1e-13}
@@ -149,40 +146,3 @@ def test_median_and_trimmed_mean_match_numpy_and_scipy(users):
     cut = int(0.4 * users) * cohort.sizes.sum()
     wanted = copies[cut : len(copies) - cut].mean(axis=0, dtype=float)
     np.testing.assert_allclose(combined(fr.TrimmedMean("size", 0.4)), wanted, atol=1e-6, rtol=1e-5)
-
-
-@pytest.mark.parametrize("kind", ["adam", "yogi"])
-def test_adaptive_server_steps_match_flowers_formulas(kind):
-    optimizer, ours = ServerOptimizer(kind, lr=0.05), np.zeros(6)
-    theirs, mean, squares = np.zeros((3, 6))
-    for update in (
-        np.random.default_rng(0).normal(size=(20, 6)) * np.geomspace(1, 1e-3, 20)[:, None]
-    ):
-        ours = optimizer.step(ours, update)
-        mean = 0.9 * mean + 0.1 * update
-        if kind == "adam":
-            squares = 0.99 * squares + 0.01 * update**2
-        else:
-            squares = squares - 0.01 * update**2 * np.sign(squares - update**2)
-        theirs = theirs + 0.05 * mean / (np.sqrt(squares) + 1e-4)
-    assert ours == pytest.approx(theirs)
-
-
-def test_server_momentum_on_one_full_batch_step_is_pytorchs():
-    data, model = random_federation([6, 9, 4, 7]), torch.nn.Linear(6, 3)
-    server = {"server_optimizer": "momentum", "server_lr": 0.5}
-    result = quietly(data, model, rounds=5, users_per_round=2, lr=0.2, **server)
-    rows = data.rows(np.flatnonzero(result.users["split"] == "train"))
-    x, y = torch.from_numpy(data.features[rows]), torch.from_numpy(data.labels[rows])
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    for _ in range(5):
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(x), y).backward()
-        optimizer.step()
-    assert flat(result.model) == pytest.approx(flat(model), abs=1e-6)
-
-
-def test_a_step_that_overflows_changes_neither_the_model_nor_the_optimiser():
-    optimizer = ServerOptimizer("adam")
-    assert optimizer.step(np.zeros(1, np.float32), np.full(1, 1e30, np.float32)) is None
-    assert not optimizer.state

@@ -12,7 +12,8 @@ import pytest
 import fedrobust as fr
 from fedrobust.data import download, named
 from fedrobust.data.default import femnist_or_stand_in
-from tests.helpers import data_host, free_port, handwriting, parquet_bytes
+from tests.support.data import handwriting, parquet_bytes
+from tests.support.processes import data_host, free_port
 
 PARQUET = parquet_bytes(handwriting())
 

@@ -4,6 +4,8 @@ import pytest
 import fedrobust as fr
 from fedrobust.data.format1 import as_in_format_1
 
+pytestmark = pytest.mark.usefixtures("no_kernels")
+
 
 def federation(y, **options):
     return fr.Federation.from_arrays(np.zeros((len(y), 1)), y, np.arange(len(y)) % 3, **options)

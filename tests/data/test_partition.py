@@ -7,7 +7,10 @@ import fedrobust as fr
 from fedrobust._util.randomness import user_keys
 from fedrobust.data.split import split_users
 from fedrobust.settings import Settings
-from tests.helpers import flat, quietly, random_federation
+from tests.support.data import random_federation
+from tests.support.runs import flat, quietly
+
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 LABELS = np.arange(60_000) % 10
 

@@ -16,7 +16,7 @@ from fedrobust.data import cache, named, readers
 from fedrobust.data.federation import SPLITS
 from fedrobust.data.format1 import as_in_format_1
 from fedrobust.data.shards import read_examples
-from tests.helpers import idx
+from tests.support.data import idx
 
 COLOUR = np.random.default_rng(0).integers(256, size=(12, 6, 5, 3), dtype=np.uint8)
 

@@ -9,7 +9,8 @@ import pytest
 import fedrobust as fr
 from fedrobust.cli import main
 from fedrobust.data import cache, download, named
-from tests.helpers import data_host, handwriting, idx, parquet_bytes
+from tests.support.data import handwriting, idx, parquet_bytes
+from tests.support.processes import data_host
 
 ARRAYS = handwriting()
 PARQUET = parquet_bytes(ARRAYS)
@@ -129,13 +130,13 @@ def test_a_silent_host_is_given_up_on(load_from, monkeypatch):
     assert time.monotonic() - started < download.SECONDS_OF_SILENCE
 
 
-def test_generated_glyphs_have_unequal_writers_and_a_small_minority():
+def test_generated_glyphs_have_unequal_writers_and_a_small_minority(glyphs):
     data = fr.load("glyphs")
     unusual = np.char.endswith(data.users, "unusual")
     assert (len(data.users), data.classes, data.example_shape) == (600, 62, (1, 28, 28))
     assert 0.1 < unusual.mean() < 0.2
     assert data.sizes[unusual].mean() < data.sizes[~unusual].mean() / 2
-    assert data.fingerprint == fr.load("glyphs").fingerprint
+    assert data.fingerprint == glyphs.fingerprint
 
 
 def test_real_writers_load_whole(real_writers):
@@ -176,8 +177,7 @@ def test_adult_by_name_has_the_published_checksums_and_equals_a_local_copy(real_
     assert data.fingerprint == fr.load(real_adult).fingerprint
 
 
-def test_the_data_command_prints_sizes_and_skew_and_draws_them(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_data_command_prints_sizes_and_skew_and_draws_them(tmp_path, capsys, in_tmp_path):
     labels, writers = [0, 0, 0, 1, 1, 1, 0, 1], [0, 0, 0, 1, 1, 1, 2, 2]
     np.savez("few.npz", images=ARRAYS["images"][:8], labels=labels, writer=writers)
     assert main(["data", "few.npz"]) == 0

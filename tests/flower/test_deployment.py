@@ -12,7 +12,12 @@ import pytest
 
 import fedrobust as fr
 from fedrobust.runtime.local_cluster import QUIET_ENVIRONMENT, offline_home
-from tests.helpers import flat, free_port, handwriting, listens, stop_tree, wait_until
+from tests.support.data import handwriting
+from tests.support.files import ROOT
+from tests.support.processes import free_port, listens, stop_tree, wait_until
+from tests.support.runs import flat
+
+pytestmark = pytest.mark.slow
 
 ARRAYS = handwriting()
 
@@ -45,7 +50,7 @@ class Flower:
     def run_and_compare(self, config="", *flags):
         out = self.folder / "out"
         config += f" model='linear' classes=4 rounds=2 users-per-round=4 lr=0.01 out='{out}'"
-        app = Path(__file__).parents[2]
+        app = ROOT
         command = ["flwr", "run", app, "test", "--stream", "--run-config", config.strip(), *flags]
         subprocess.run(command, env=self.environment, check=True, timeout=400)
 

@@ -18,7 +18,7 @@ from fedrobust.settings import Settings
 from fedrobust.simulation.plan import RunSpec
 from fedrobust.simulation.run import Run
 from fedrobust.training.trainer import Trainer, TrainerSetup
-from tests.helpers import handwriting
+from tests.support.data import handwriting
 
 ARRAYS = handwriting()
 DATA = fr.Federation.from_arrays(ARRAYS["images"], ARRAYS["labels"], ARRAYS["writer"])

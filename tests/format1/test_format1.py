@@ -9,7 +9,9 @@ import pytest
 import fedrobust as fr
 from fedrobust.cli import main
 from tests.format1.cases import CASES, COMMON, HERE
-from tests.helpers import read_csv
+from tests.support.runs import read_csv
+
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 every_case = pytest.mark.parametrize("case", CASES)
 

@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn import functional
 
 import fedrobust as fr
-from tests.helpers import flat, quietly, random_federation
+from tests.support.data import random_federation
+from tests.support.runs import flat, quietly
 
 BINARY, THREE = (random_federation([20] * 8, classes=classes) for classes in (2, 3))
 

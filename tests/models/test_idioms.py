@@ -9,67 +9,17 @@ from torch import nn
 from torch.nn import functional
 
 import fedrobust as fr
-from tests.helpers import quietly, random_federation
 from tests.models.idioms import RANDOM, REFUSED, WORKING, Net, TwoHeads, is_rare
-
-ROUNDS, EPOCHS, LR = 2, 3, 0.3
-DATA = random_federation([7, 12, 4, 7, 9, 7, 3, 7])
-
-
-def seeded(factory, seed=0):
-    torch.manual_seed(seed)
-    return factory()
-
-
-def examples(data, user):
-    rows = data.rows(np.array([user]))
-    return torch.from_numpy(data.features[rows]), torch.from_numpy(data.labels[rows])
-
-
-def plain_loop(build, data, users, **sgd):
-    """Each user builds the module and its loss anew, and the state_dicts are averaged."""
-    state = build()[0].state_dict()
-    for _ in range(ROUNDS):
-        total = dict.fromkeys(state, 0)
-        for user in users:
-            (local, loss), (x, y) = build(), examples(data, user)
-            local.train()
-            local.load_state_dict(state)
-            optimizer = torch.optim.SGD(local.parameters(), LR, **sgd)
-            for _ in range(EPOCHS):
-                optimizer.zero_grad()
-                loss(local(x.clone()), y).backward()
-                optimizer.step()
-            for name, value in local.state_dict().items():
-                total[name] += value.double() * len(y) / data.sizes[users].sum()
-        state = {
-            k: v if state[k].is_floating_point() else v.round().long() for k, v in total.items()
-        }
-    model = build()[0]
-    model.train()
-    model.load_state_dict(state)
-    model.eval()
-    return model
-
-
-def simulated(module, data, **options):
-    steps = {"rounds": ROUNDS, "local_epochs": EPOCHS, "lr": LR, "batch_size": 12}
-    return quietly(data, module, **steps | options)
-
-
-def assert_same_model(result, wanted):
-    torch.testing.assert_close(result.model.state_dict(), wanted.state_dict(), atol=2e-5, rtol=1e-4)
-
-
-@torch.no_grad()
-def assert_scores_are_the_returned_models(result, data, loss=functional.cross_entropy):
-    for user in data.users:
-        x, y = examples(data, user)
-        error = (result.predict(x.numpy()) != y.numpy()).mean()
-        assert result.users["error"][user] == pytest.approx(error)
-        assert result.users["loss"][user] == pytest.approx(
-            loss(result.model(x), y).item(), rel=1e-4
-        )
+from tests.models.plain_loop import (
+    DATA,
+    assert_same_model,
+    assert_scores_are_the_returned_models,
+    examples,
+    plain_loop,
+    seeded,
+    simulated,
+)
+from tests.support.data import random_federation
 
 
 @pytest.mark.parametrize("name", WORKING)
@@ -161,6 +111,7 @@ def test_a_loss_that_reads_the_model_reads_the_one_in_training(build):
     assert result.users["loss"][1] == pytest.approx(loss(model.eval()(x), y).item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_hooks_closures_and_frozen_state_reach_ray_workers():
     def build():
         model, loss = penalised_weights()

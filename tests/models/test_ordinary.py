@@ -9,9 +9,8 @@ from torch.nn import functional
 
 import fedrobust as fr
 from fedrobust.models.copying import copied
-from tests.helpers import random_federation
 from tests.models.idioms import Net, around
-from tests.models.test_idioms import (
+from tests.models.plain_loop import (
     DATA,
     assert_same_model,
     assert_scores_are_the_returned_models,
@@ -19,6 +18,7 @@ from tests.models.test_idioms import (
     seeded,
     simulated,
 )
+from tests.support.data import random_federation
 
 
 def assert_trains_plainly(factory, data=DATA, loss=None):

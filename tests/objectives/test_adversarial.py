@@ -11,7 +11,10 @@ from torch.nn import functional
 import fedrobust as fr
 from fedrobust.cli import main
 from fedrobust.objectives import Batch, Fgsm, FiniteMax, Pgd, PgdTraining, Trades
-from tests.helpers import flat, handwriting, quietly, random_federation, read_csv
+from tests.support.data import handwriting, random_federation
+from tests.support.runs import flat, quietly, read_csv
+
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 CORNERS = torch.tensor(list(itertools.product((-1.0, 1.0), repeat=4)))
 
@@ -134,9 +137,7 @@ def test_random_objectives_repeat_with_any_rule(objective, rule):
     assert not np.allclose(first, plain, atol=1e-5)
 
 
-def test_the_command_reports_each_users_error_under_attack(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    np.savez("hand.npz", **handwriting())
+def test_the_command_reports_each_users_error_under_attack(monkeypatch, capsys, archive):
     flags = [
         "run",
         "--data",

@@ -7,7 +7,9 @@ from torch import nn
 
 import fedrobust as fr
 from fedrobust.objectives import Batch, Renyi, joint_counts, parity, renyi_squared
-from tests.helpers import flat, quietly
+from tests.support.runs import flat, quietly
+
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 
 def test_two_groups_follow_the_binary_formula():

@@ -8,7 +8,10 @@ from torch import nn
 import fedrobust as fr
 from fedrobust.models.loss import Loss
 from fedrobust.objectives import Batch, Wasserstein
-from tests.helpers import quietly, random_federation
+from tests.support.data import random_federation
+from tests.support.runs import quietly
+
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 SLOPE, POINTS = np.array([3.0, -4.0, 12.0]), np.random.default_rng(0).normal(size=(7, 3))
 LINEAR = nn.Linear(3, 1, bias=False).double()

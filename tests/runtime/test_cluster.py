@@ -14,9 +14,13 @@ import pytest
 import torch
 
 from fedrobust.runtime.local_cluster import QUIET_ENVIRONMENT, offline_home
-from tests.helpers import free_port, handwriting, listens, read_csv, stop_tree, wait_until
+from tests.support.data import handwriting
+from tests.support.files import ROOT, manual_page
+from tests.support.processes import free_port, listens, stop_tree, wait_until
+from tests.support.runs import read_csv
 
-ROOT = Path(__file__).parents[2]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two nodes")]
+
 RAY = str(Path(sys.executable).with_name("ray"))
 
 # The nodes cannot import this file, and it notes which of them run it, with which fedrobust.
@@ -113,7 +117,7 @@ def cluster(tmp_path_factory):
 def submit_job(cluster, tmp_path, flags=""):
     """Run the documented line, on small data."""
     np.savez(tmp_path / "hand.npz", **handwriting())
-    line = re.search(r"ray job submit (.*\\\n)*.*", (ROOT / "docs/clusters.md").read_text())[0]
+    line = re.search(r"ray job submit (.*\\\n)*.*", manual_page("clusters.md"))[0]
     assert "--data femnist" in line
     line = (
         line.replace("\\\n", "")

@@ -11,9 +11,8 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from tests.conftest import local_copy
+from tests.support.files import ROOT, local_copy
 
-ROOT = Path(__file__).parents[2]
 JOB, CLAIM, POLICY = yaml.safe_load_all((ROOT / "simulations/cluster/rayjob.yaml").read_text())
 CLUSTER = JOB["spec"]["rayClusterSpec"]
 PODS = [it["template"] for it in (CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"])]

@@ -17,10 +17,15 @@ from torch import nn
 
 import fedrobust as fr
 from fedrobust.runtime import placement
-from fedrobust.runtime.actors import gpu_share, ray_workers
+from fedrobust.runtime.actors import ray_workers
 from fedrobust.runtime.local_cluster import local_cluster
 from fedrobust.runtime.workers import answer_all
-from tests.helpers import DEVICE, flat, random_federation, wait_until
+from tests.support.data import random_federation
+from tests.support.oracles import DEVICE
+from tests.support.processes import wait_until
+from tests.support.runs import flat
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one session")]
 
 CROWD = random_federation(np.random.default_rng(0).integers(1, 40, 640))
 
@@ -30,6 +35,7 @@ def simulate(model="mlp", **options):
     return fr.simulate(CROWD, model, "minmax", **fixed | options)
 
 
+@pytest.mark.usefixtures("no_report")
 def test_300_users_a_round_repeat_exactly_and_leave_no_trace(tmp_path, monkeypatch):
     environment, first = dict(os.environ), simulate(rounds=3, workers=2, out=tmp_path / "a")
     monkeypatch.setattr("fedrobust.runtime.sharing.MIN_BYTES", 0)
@@ -157,36 +163,3 @@ class TestInACallersSession:
     def test_the_default_fits_the_session(self, monkeypatch):
         monkeypatch.setattr(placement, "usable_cores", lambda: 64)
         assert placement.place("cpu", None, placement.JobSize(100, 1e9, 1e9, 1000)).workers == 2
-
-
-@pytest.mark.parametrize(("workers", "gpus"), [(1, 1), (3, 1), (7, 1), (3, 2), (2, 4)])
-def test_gpu_shares_fit_every_worker_and_spread_them_evenly(workers, gpus):
-    assert int(1 / gpu_share(workers, gpus)) == -(-workers // gpus)
-
-
-@pytest.mark.parametrize(
-    ("cores", "change", "workers"),
-    [
-        (2, {}, 2),
-        (64, {}, 10),
-        (1, {}, 0),
-        (8, {"users_per_round": 1}, 0),
-        (8, {"examples_in_all": 10_000}, 0),
-        (8, {"examples_per_round": 2000}, 0),
-        (8, {"parameters": 100}, 0),
-        (8, {"parameters": 100, "runs": 20}, 8),
-        (8, {"examples_in_all": 10_000, "runs": 20}, 0),
-    ],
-)
-def test_the_default_is_ray_where_it_pays(monkeypatch, cores, change, workers):
-    monkeypatch.setattr(placement, "usable_cores", lambda: cores)
-    job = placement.JobSize(30, examples_per_round=6000, examples_in_all=1e6, parameters=115_000)
-    assert placement.place("cpu", None, job._replace(**change)).workers == workers
-
-
-@pytest.mark.parametrize(("quota", "cores"), [("150000 100000", 2), ("max 100000", 64)])
-def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path, quota, cores):
-    (tmp_path / "cpu.max").write_text(quota)
-    monkeypatch.setattr(placement, "CPU_QUOTA", tmp_path / "cpu.max")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert placement.usable_cores() == cores

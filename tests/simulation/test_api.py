@@ -20,13 +20,15 @@ from fedrobust.settings import Settings
 from fedrobust.simulation.options import Options, RunOptions
 from fedrobust.simulation.prepare import prepare
 from fedrobust.training.trainer import Trainer, TrainerSetup
-from tests.helpers import flat, handwriting, quietly, random_federation
+from tests.support.data import handwriting, random_federation
+from tests.support.runs import flat, quietly
 
 DATA = random_federation([12] * 44)
 QUICK = {"rounds": 3, "progress": False}
 
 
 @pytest.mark.parametrize("preset", ["quick", "paper", "best"])
+@pytest.mark.usefixtures("no_kernels")
 def test_a_preset_gives_the_commands_run(preset, tmp_path, no_report):
     np.savez(file := tmp_path / "hand.npz", **handwriting())
     flags = ["--model", "linear", "--strategy", "minmax", "--preset", preset, "--rounds", "3"]
@@ -39,6 +41,7 @@ def test_a_preset_gives_the_commands_run(preset, tmp_path, no_report):
     assert ("regularization=0.12" in result.summary["aggregator"]) == (preset == "best")
 
 
+@pytest.mark.usefixtures("no_kernels")
 def test_a_deployment_gives_the_simulations_run():
     arrays = handwriting()
     data = fr.Federation.from_arrays(arrays["images"], arrays["labels"], arrays["writer"])
@@ -129,6 +132,7 @@ def test_a_notebook_shows_the_table_and_the_histogram(users):
     assert Image.open(io.BytesIO(picture)).info["Title"].startswith("arrays:")
 
 
+@pytest.mark.usefixtures("no_kernels")
 def test_a_factory_and_a_loss_take_parameters_in_their_text(tmp_path, no_report):
     (file := tmp_path / "net.py").write_text(
         "from torch import nn\nbuild = lambda features, width=3: nn.Linear(features, width)\n"

@@ -1,36 +1,35 @@
-"""Users' own models, losses and local optimisers, against `torch.optim.SGD` in float64."""
-
-import copy
+"""Users' own models and local optimisers, against `torch.optim.SGD` in float64."""
 
 import numpy as np
 import pytest
 import torch
-from fedrobust.training.paths.fused.cpu.path import NumbaPath
-from scipy import ndimage, stats
+from scipy import stats
 from torch import nn
 from torch.nn import functional
 
 import fedrobust as fr
 from benchmarks.zoo import ZOO, example
-from fedrobust._util.randomness import fold_in, uniform
 from fedrobust.models.state import read_state
-from fedrobust.training import augmentation
+from fedrobust.training.paths.fused.cpu.path import NumbaPath
 from fedrobust.training.paths.loop import LoopPath
 from fedrobust.training.paths.select import choose_path
 from fedrobust.training.paths.vmap.path import VmappedPath
-from tests.helpers import (
-    DEVICE,
-    assert_matches_textbook,
-    build_path,
-    flat,
-    handwriting,
-    quietly,
-    random_federation,
-    schedule_for,
-)
+from tests.support.data import random_federation
+from tests.support.oracles import DEVICE, assert_matches_textbook, build_path, schedule_for
+from tests.support.runs import flat, quietly
 
 SIZES = [2, 8, 10, 19, 4]
 EVERYTHING = {"momentum": 0.8, "weight_decay": 0.1, "proximal_mu": 0.5, "clip_norm": 0.7}
+# The fastest path that is right for each model, and why no faster one is.
+PATHS = {
+    "MLP": ("fused", ""),
+    "MLP with a frozen layer": ("batched", "frozen"),
+    "MLP with tied weights": ("batched", "no kernel for Tanh"),
+    "ConvNet with strides": ("batched", "stride"),
+    "ConvNet with BatchNorm": ("per-user loop", "BatchNorm's statistics"),
+    "embedding and LSTM": ("batched", "tokens"),
+    "transformer": ("batched", "tokens"),
+}
 
 
 @pytest.mark.parametrize("step", [{}, EVERYTHING], ids=["plain", "everything"])
@@ -38,7 +37,9 @@ EVERYTHING = {"momentum": 0.8, "weight_decay": 0.1, "proximal_mu": 0.5, "clip_no
 def test_the_chosen_path_matches_a_plain_loop(name, step):
     module, data = example(name, 8, SIZES)
     path, reasons = build_path(choose_path, module, data, 8, device=DEVICE)
-    assert "fused" in path.name or reasons
+    expected, reason = PATHS[name]
+    assert path.name.startswith(expected)
+    assert reason in " ".join(reasons)
     assert_matches_textbook(path, module, data, schedule_for(data, 8, 2, 0.05, **step), 1e-4)
 
 
@@ -135,88 +136,6 @@ def test_batched_dropout_is_independent_across_units_users_and_steps_whoever_sha
     assert np.corrcoef([*counts, np.roll(counts[0], 1)]) == pytest.approx(np.eye(6), abs=0.03)
 
 
-def focal(logits, labels):
-    losses = functional.cross_entropy(logits, labels, reduction="none")
-    return (losses * (1 - torch.exp(-losses)) ** 2).mean()
-
-
-@pytest.mark.parametrize(
-    ("loss", "expected"),
-    [
-        (nn.CrossEntropyLoss(), "fused"),
-        (focal, "batched"),
-        (nn.CrossEntropyLoss(label_smoothing=0.2), "batched"),
-        (nn.CrossEntropyLoss(reduction="sum"), "loop"),
-        (nn.CrossEntropyLoss(torch.tensor([1, 1, 1, 1, 1.01])), "loop"),
-        (lambda logits, labels: focal(logits, labels) + logits.std(), "loop"),
-    ],
-)
-def test_a_loss_is_batched_only_if_it_is_a_mean_over_examples(loss, expected):
-    module, data = example("MLP", 8, SIZES)
-    path, _ = build_path(choose_path, module, data, 8, device=DEVICE, loss=loss)
-    assert expected in path.name
-    exact = copy.deepcopy(loss).double() if isinstance(loss, nn.Module) else loss
-    assert_matches_textbook(path, module, data, schedule_for(data, 8, lr=0.02), loss=exact)
-
-    result = quietly(data, module, users_per_round=2, loss=loss)
-    rows = data.rows(np.array([3]))
-    wanted = loss(result.outputs(data.features[rows]), torch.from_numpy(data.labels[rows]))
-    assert result.users["loss"][3] == pytest.approx(wanted.item(), rel=1e-4)
-
-
-def test_class_weights_are_noticed_in_a_model_that_starts_from_zero():
-    loss = nn.CrossEntropyLoss(torch.tensor([1, 1, 1.02]))
-    assert "plain mean" in quietly(random_federation([9] * 8), loss=loss).summary["training_path"]
-
-
-@pytest.mark.parametrize(
-    ("last", "loss"),
-    [(nn.Identity(), None), (nn.Flatten(0), nn.BCEWithLogitsLoss()), (nn.Sigmoid(), nn.BCELoss())],
-)
-def test_a_single_output_is_the_same_classifier_as_a_logit_or_a_probability(last, loss):
-    data = random_federation([20] * 8, classes=2)
-    torch.manual_seed(0)
-    layer = nn.Linear(6, 1)
-    result = quietly(data, nn.Sequential(layer, last), loss=loss, rounds=1, batch_size=20, lr=1)
-    rows = data.rows(result.weights["user"])
-    x, y = torch.from_numpy(data.features), torch.from_numpy(data.labels)
-    functional.binary_cross_entropy_with_logits(layer(x[rows])[:, 0], y[rows].float()).backward()
-    torch.optim.SGD(layer.parameters(), 1).step()
-    assert flat(result.model) == pytest.approx(flat(layer), abs=1e-6)
-    wrong = (layer(x)[:, 0] > 0) != y
-    assert result.users["error"] == pytest.approx(wrong.view(8, 20).double().mean(1).numpy())
-
-
-def test_regression_reaches_least_squares_and_reports_absolute_errors():
-    random = np.random.default_rng(0)
-    x, users = random.normal(size=(240, 3)), np.arange(240) // 30
-    data = fr.Federation.from_arrays(x, y := x @ [1, -2, 0.5] + random.normal(size=240), users)
-    result = quietly(data, "linear", rounds=60, batch_size=30, lr=0.2)
-    rows = data.rows(result.weights["user"])
-    design = np.c_[x, np.ones(240)]
-    best = design @ np.linalg.lstsq(design[rows], y[rows])[0]
-    assert result.predict(x) == pytest.approx(best, abs=1e-4)
-    assert result.users["error"] == pytest.approx(np.abs(best - y).reshape(8, 30).mean(1), abs=1e-4)
-
-
-def test_regression_survives_squeeze_and_refuses_broadcasts_and_blow_ups():
-    class Squeezed(nn.Linear):
-        def forward(self, x):
-            return super().forward(x).squeeze()
-
-    x = np.random.default_rng(0).normal(size=(258, 3))
-    data, options = (
-        fr.Federation.from_arrays(x, x.sum(1), np.arange(258) % 2),
-        {"users_per_round": 1},
-    )
-    result = quietly(data, Squeezed(3, 1), **options)
-    assert result.predict(x[:1]) == pytest.approx([x[0].sum()], abs=0.1)
-    with pytest.raises(fr.InputError, match=r"returns shape \(6, 6\)"):
-        quietly(data, loss=lambda outputs, targets: (outputs[:, 0] - targets).abs(), **options)
-    with pytest.raises(fr.DivergedError):
-        quietly(data, lr=1.5, rounds=2, **options)
-
-
 def test_a_token_outside_the_embedding_is_refused():
     module, data = example("embedding and LSTM", 8, SIZES)
     data.features[7, 3] = 50
@@ -260,36 +179,3 @@ def test_step_caps_stragglers_and_dropout_are_seeded_and_as_frequent_as_asked():
     shares = np.bincount(steps.astype(int)) / 800
     assert shares == pytest.approx([0.2, 0.4 / 3, 0.4 / 3, 0.4 / 3, 0.4], abs=0.04)
     assert np.array_equal(result.history["users_dropped"], steps == 0)
-
-
-def test_augmentation_warps_as_scipy_does_and_not_by_who_else_is_staged(monkeypatch):
-    data = random_federation([3, 9, 5], (1, 9, 9))
-    source = build_path(LoopPath, nn.Flatten(), data, 4).examples
-    monkeypatch.setitem(augmentation.STAGED_BYTES, "cpu", 0)
-    augmenter, schedule = augmentation.Augmenter(source, 12), schedule_for(data, 4)
-    seen = []
-    for users, part in augmenter.stage(schedule, schedule.keys, 0.1):
-        seen.append(users)
-        last = len(part.steps) - 1
-        staged = part.rows[part.first_batches[last], 0]
-        row = schedule.rows[schedule.first_batches[users][last], 0]
-        draws = uniform(fold_in(fold_in(schedule.keys[users][[last]], 0), np.arange(6)))
-        matrix = np.eye(3, 2) + (draws.reshape(3, 2) - 0.5) * 0.1 * 12**0.5
-        down, across = (np.mgrid[:9, :9] - 4) / 4.5
-        x, y = np.moveaxis(np.dstack([across, down, np.ones((9, 9))]) @ matrix, 2, 0) * 4.5 + 4
-        wanted = ndimage.map_coordinates(data.features[row, 0], [y, x], order=1, mode="nearest")
-        assert augmenter.staged.features[staged, 0].numpy() == pytest.approx(wanted, abs=1e-4)
-        assert augmenter.staged.labels[staged] == data.labels[row]
-    assert seen == [slice(0, 2), slice(2, 3)]
-
-
-@pytest.mark.parametrize("rule", ["fedavg", "median"])
-def test_vanishing_augmentation_gives_the_plain_run(rule, monkeypatch):
-    monkeypatch.setitem(augmentation.STAGED_BYTES, "cpu", 0)
-    arrays = handwriting()
-    data = fr.Federation.from_arrays(arrays["images"][:, None], arrays["labels"], arrays["writer"])
-    plain, slight, strong = (
-        flat(quietly(data, "linear", rule, augment=it).model) for it in (0, 1e-9, 0.1)
-    )
-    assert slight == pytest.approx(plain, abs=1e-5)
-    assert strong != pytest.approx(plain, abs=1e-3)

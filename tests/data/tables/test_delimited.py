@@ -12,7 +12,9 @@ from pyarrow import parquet
 import fedrobust as fr
 from fedrobust.cli import main
 from fedrobust.data.named import ADULT_HEADER
-from tests.helpers import flat, quietly, read_csv
+from tests.support.runs import flat, quietly, read_csv
+
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 HEADER = ["Hospital", "Age", "Blood pressure", "Ward", "Admitted", "Outcome"]
 COLUMNS = {"user_column": "hospital", "target": "outcome"}
@@ -217,6 +219,7 @@ def test_free_text_is_learned_from_its_words(load):
     assert result.predict({"note": ["Quite ILL.", "doing well"]}).tolist() == ["ill", "well"]
 
 
+@pytest.mark.usefixtures("no_report")
 def test_nothing_is_fitted_on_test_users(load, tmp_path):
     first = quietly(load(text()), "mlp")
     unseen = first.users["user"][first.users["split"] == "test"]
@@ -251,8 +254,7 @@ def build(features, outputs):
 
 
 @pytest.mark.parametrize("target", ["outcome", "cost"])
-def test_from_a_csv_and_a_module_to_predictions_on_new_rows(tmp_path, monkeypatch, capsys, target):
-    monkeypatch.chdir(tmp_path)
+def test_from_a_csv_and_a_module_to_predictions_on_new_rows(capsys, target, in_tmp_path):
     rows = [[*it[:5], it[5] if target == "outcome" else 5e4 + 100.5 * it[1]] for it in ROWS]
     Path("p.csv").write_text(text(rows, [*HEADER[:5], target]))
     Path("mine.py").write_text(FACTORY)
@@ -282,6 +284,7 @@ def test_from_a_csv_and_a_module_to_predictions_on_new_rows(tmp_path, monkeypatc
         model.predict({"Ward": ["Surgery"]})
 
 
+@pytest.mark.slow
 def test_adult_without_a_header_and_as_a_spreadsheet_saves_it(real_adult, tmp_path):
     raw = real_adult / "adult.data"
     rows = [line.split(", ") for line in raw.read_text().splitlines() if line]

@@ -1,39 +1,23 @@
-"""Checkpoints: whatever stops a run, carrying on gives the run that was not stopped."""
+"""Checkpoints: carrying on gives the run that was not stopped, and any change is refused."""
 
 import json
 import logging
-import os
 import resource
-import signal
-import subprocess
 import sys
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from torch import nn
 
 import fedrobust as fr
-from benchmarks.kill_and_resume import differences
-from fedrobust.cli import main
-from fedrobust.results.folder import RunFolder
-from tests.helpers import flat, handwriting, quietly, random_federation, wait_until
+from tests.support.data import random_federation
+from tests.support.runs import flat, quietly
 
 DATA = random_federation([1, 9, 20, 4, 33, 7, 12, 5, 16, 2, 25, 11])
-SMALL = ["--model", "linear", "--users-per-round", "4", "--strategy", "minmax"]
-pytestmark = pytest.mark.usefixtures("checkpoint_every_round")
-
-
-@pytest.fixture
-def checkpoint_every_round(monkeypatch, tmp_path):
-    monkeypatch.setattr("fedrobust.simulation.scheduler.SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr("fedrobust.simulation.scheduler.TRAINING_PER_CHECKPOINT_COST", 0)
-    monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)  # only to save time
-    monkeypatch.chdir(tmp_path)
-    np.savez("hand.npz", **handwriting())
+pytestmark = pytest.mark.usefixtures("checkpoint_every_round", "no_report", "in_tmp_path")
 
 
 def interrupt_at(number):
@@ -201,13 +185,6 @@ def test_a_checkpoint_that_is_damaged_newer_or_pickled_is_refused():
             quietly(DATA, out="o", resume=True)
 
 
-def test_two_processes_cannot_write_to_one_folder():
-    with RunFolder(Path("o")):
-        command = [sys.executable, "-m", "fedrobust", "sweep", "--data", "hand.npz", "--out", "o"]
-        second = subprocess.run(command, capture_output=True, text=True)
-    assert (second.returncode, second.stderr) == (2, "error: another process is writing to o\n")
-
-
 def test_a_disk_that_fills_gives_a_clear_error_and_keeps_the_last_checkpoint():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -229,55 +206,3 @@ def test_a_disk_that_fills_gives_a_clear_error_and_keeps_the_last_checkpoint():
     )
     assert seen[0].round == 4
     assert np.array_equal(flat(resumed.model), flat(quietly(DATA, "mlp", "minmax", rounds=6).model))
-
-
-def test_sigkill_at_seeded_moments_and_during_a_write(tmp_path):
-    flags = ["--data", "hand.npz", "--users-per-round", "4", "--workers", "0", "--rounds", "300"]
-    assert differences(flags, 3, tmp_path) == []
-
-
-@pytest.mark.parametrize(("stop", "seeds"), [(signal.SIGINT, "1"), (signal.SIGTERM, "1 2")])
-def test_a_signal_stops_the_workers_and_leaves_a_run_that_resumes(stop, seeds):
-    flags = [
-        "--data",
-        "hand.npz",
-        *SMALL,
-        "--seed",
-        *seeds.split(),
-        "--preset",
-        "paper",
-        "--out",
-        "o",
-    ]
-    flags += ["--rounds", "1000000"]
-    with subprocess.Popen(
-        [
-            sys.executable,
-            Path(__file__).parents[1] / "simulations/emnist.py",
-            *flags,
-            "--workers",
-            "2",
-        ],
-        stderr=subprocess.PIPE,
-        text=True,
-        # A shell's background jobs inherit an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    ) as script:
-        wait_until(lambda: list(Path("o").glob("runs/01*/checkpoint.npz")))
-        children = psutil.Process(script.pid).children(recursive=True)
-        os.kill(script.pid, stop)
-        said = script.stderr.read()
-    assert ("Traceback" in said, "--out o --resume" in said) == (False, True)
-    assert (script.returncode, len(children) > 2) == (128 + stop, True)
-    alive = psutil.wait_procs(children, timeout=20)[1]
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
-
-    def stop_at_once(_, run, rounds):
-        seen.append(rounds)
-        raise KeyboardInterrupt
-
-    seen = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fedrobust.simulation.progress.Progress.show", stop_at_once)
-        assert main(["run", *flags, "--workers", "0", "--resume"]) == 130
-    assert seen[0] > 0

@@ -1,5 +1,6 @@
+"""`fedrobust run` and `fedrobust strategies`, from flags to files and tables."""
+
 import json
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,18 +15,13 @@ from fedrobust.aggregators.registry import AGGREGATORS
 from fedrobust.cli import main
 from fedrobust.models.building import build_model
 from fedrobust.simulation.strategies import StrategySpec
-from tests.helpers import handwriting, read_csv
+from tests.support.data import handwriting
+from tests.support.runs import read_csv
 
-SCRIPT = Path(__file__).parents[1] / "simulations/emnist.py"
+pytestmark = pytest.mark.usefixtures("no_kernels")
+
 SMALL = ["--model", "linear", "--rounds", "3", "--users-per-round", "4", "--workers", "0"]
 SMALL += ["--split", "users"]
-
-
-@pytest.fixture
-def archive(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    np.savez("hand.npz", **handwriting())
-    return "hand.npz"
 
 
 def test_the_run_folder_agrees_with_itself_and_the_table(archive, capsys):
@@ -65,7 +61,9 @@ def test_the_run_folder_agrees_with_itself_and_the_table(archive, capsys):
         assert cell == f"{np.mean(means):.2f}±{np.std(means, ddof=1):.2f}"
 
 
-def test_without_a_data_host_the_stand_in_is_named_everywhere(offline, tmp_path, capsys):
+def test_without_a_data_host_the_stand_in_is_named_everywhere(
+    offline, glyphs_generated_once, tmp_path, capsys
+):
     assert main(["run", *SMALL, "--strategy", "fedavg", "--out", str(tmp_path / "out")]) == 0
     printed = capsys.readouterr()
     assert "NOT real writers" in printed.err
@@ -77,8 +75,8 @@ def test_without_a_data_host_the_stand_in_is_named_everywhere(offline, tmp_path,
             assert b"generated-glyphs" in file.read_bytes()
 
 
-def test_users_text_stays_text(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+@pytest.mark.usefixtures("no_report")
+def test_users_text_stays_text(capsys, in_tmp_path):
     arrays = handwriting()
     arrays["writer_names"][:2] = "=1+1", 'a,"é"'
     np.savez(r"[red]$\x$.npz", **arrays)
@@ -89,39 +87,7 @@ def test_users_text_stays_text(tmp_path, monkeypatch, capsys):
     assert [row["user"] for row in read_csv("o/users.csv")[:2]] == ["'=1+1", 'a,"é"']
 
 
-def test_the_ten_line_aggregator_is_compared_with_fedavg(archive):
-    script = SCRIPT.with_name("custom_aggregator.py")
-    flags = [
-        "--data",
-        archive,
-        *SMALL,
-        "--model",
-        "mlp",
-        "--lr",
-        "0.01",
-        "--workers",
-        "1",
-        "--out",
-        "out",
-    ]
-    subprocess.run([sys.executable, script, *flags], check=True)
-    ours, theirs = json.loads(Path("out/summary.json").read_text())["runs"][::-1]
-    assert (theirs["strategy"], ours["aggregator"]) == ("fedavg", "WorstHalf")
-    assert {row["users_trained"] for row in read_csv(f"out/{ours['folder']}/history.csv")} == {"2"}
-    rule = script.read_text().partition("class ")[2].partition("\n\n\n")[0]
-    assert len(rule.splitlines()) <= 10
-
-
-def test_the_published_table_has_every_row(archive):
-    flags = ["--data", archive, "--model", "linear", "--seed", "1", "--rounds", "2", "--out", "out"]
-    subprocess.run([sys.executable, SCRIPT.with_name("published_table.py"), *flags], check=True)
-    runs = json.loads(Path("out/linear/summary.json").read_text())["runs"]
-    rows = Path("out/table.md").read_text(encoding="utf-8").splitlines()[4:14]
-    for run, row in zip(runs, rows, strict=True):
-        assert f"| 1 | {100 * run['mean_error']:.2f} / {100 * run['p90_error']:.2f} |" in row
-    assert rows[1].endswith("35.02 / 48.44 |")
-
-
+@pytest.mark.usefixtures("no_report")
 def test_the_best_preset_tunes_minmax_unless_told_otherwise(archive):
     flags = ["--preset", "best", "--strategy", "minmax", "minmax:regularization=2", "--out", "out"]
     assert main(["run", "--data", archive, *SMALL, *flags]) == 0
@@ -138,9 +104,11 @@ def test_every_listed_strategy_can_be_pasted_back(capsys):
     ]
     assert [spec.partition(":")[0] for spec in listed] == list(AGGREGATORS)
     for spec in listed:
-        assert StrategySpec(spec).build() == StrategySpec(spec.partition(":")[0]).build()
+        pasted, named = (StrategySpec(it).build() for it in (spec, spec.partition(":")[0]))
+        assert (pasted.strategy, pasted.settings) == (named.strategy, named.settings)
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_run_is_never_overwritten(archive, capsys):
     command = ["run", "--data", archive, *SMALL, "--strategy", "fedavg", "--out", "out"]
     assert main(command) == 0
@@ -162,7 +130,7 @@ def test_a_run_is_never_overwritten(archive, capsys):
         ("--strategy superquantile:theta=2", "theta must be a finite number above 0 and at most 1"),
         ("--strategy superquantile:alpha=1", "its parameters are: theta, weighting"),
         ("--strategy nothing.py:Rule", "no such file: nothing.py"),
-        ("--strategy flower.Magic", "Flower has no strategy 'Magic'"),
+        ("--strategy flower.Magic", "unknown strategy 'flower.Magic'; choose from flower.Bulyan"),
         ("--strategy flower.Krum --server-optimizer adam", "takes no server settings"),
         ("--vary tilt=1,2", "no strategy has a parameter 'tilt'"),
         ("--target income", "is not a table"),

@@ -7,13 +7,19 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 
 from fedrobust.data.named import IDX_FILES
-from tests.helpers import idx
+from tests.support.data import idx
+from tests.support.files import ROOT
+
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 
 def run(name, *flags):
-    script = Path(__file__).parents[1] / f"simulations/{name}.py"
+    script = ROOT / f"simulations/{name}.py"
     arguments = [name, "--out", "out", *map(str, flags)]
     with patch.object(sys, "argv", arguments), pytest.raises(SystemExit) as stop:
         runpy.run_path(str(script), run_name="__main__")
@@ -28,9 +34,8 @@ def table(name, *flags):
 
 
 @pytest.fixture(autouse=True)
-def images(tmp_path, monkeypatch):
+def images(in_tmp_path):
     """Ten classes, each a bright band of its own."""
-    monkeypatch.chdir(tmp_path)
     labels = np.arange(200) % 10
     bands = 255 * (np.arange(28) // 2.8 == labels[:, None])[:, :, None].repeat(28, axis=2)
     for name, array in zip(IDX_FILES, [bands, labels] * 2, strict=True):
@@ -44,18 +49,31 @@ def test_dro_regression_helps_the_minority_and_never_overwrites(capsys):
     assert "already holds" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_extragradient():
     rows = table("extragradient")
     assert float(rows["double stepsize: log-log slope"][0]) == pytest.approx(-1, abs=0.05)
 
 
+@pytest.mark.slow
 def test_wasserstein():
     rows = table("wasserstein")
     assert float(rows["fedavg, radius 0.3"][-1]) < float(rows["fedavg, plain"][-1]) / 2
 
 
-def test_transport_gan():
-    assert int(table("transport_gan", "--steps", 5)["5"][0].split()[0]) < 5
+def test_transport_gan_moves_its_samples_onto_the_data(monkeypatch):
+    figures, save = [], Figure.savefig
+
+    def keep(figure, *arguments, **options):
+        figures.append(figure)
+        save(figure, *arguments, **options)
+
+    monkeypatch.setattr(Figure, "savefig", keep)
+    assert table("transport_gan", "--steps", 300)["300"][0].endswith(" of 25")
+    real, generated = (panel.lines[0].get_xydata()[:1000] for panel in figures[0].axes)
+    costs = cdist(real, generated)
+    # The exact Wasserstein distance. It starts at 3.7; covering the modes takes far more steps.
+    assert costs[linear_sum_assignment(costs)].mean() < 1.1
 
 
 @pytest.mark.parametrize("full", [[], ["--full"]])
@@ -64,12 +82,14 @@ def test_fashion_mnist(full):
     assert rows["regularised"][:4] == ["100.00"] * 4
 
 
+@pytest.mark.slow
 def test_robust_mnist():
     rows = table("robust_mnist", "--data", ".", "--examples", 400, "--tested", 10)
     for method in ("finite maximum", "PGD training", "TRADES"):
         assert float(rows[method][0]) >= max(50, float(rows[method][3]))
 
 
+@pytest.mark.slow
 def test_renyi_adult(real_adult):
     rows = table("renyi_adult", "--data", real_adult, "--steps", 30)
     assert float(rows["Rényi"][2]) > float(rows["no penalty, central"][2]) + 20

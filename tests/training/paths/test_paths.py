@@ -3,22 +3,22 @@
 import numpy as np
 import pytest
 import torch
-from fedrobust.training.paths.fused.cpu.path import NumbaPath
 from torch import nn
 from torch.nn import functional
 
 from fedrobust.models.building import build_model
 from fedrobust.models.state import read_state
 from fedrobust.training.paths.cuda_graphs import GraphedStep
+from fedrobust.training.paths.fused.cpu.path import NumbaPath
 from fedrobust.training.paths.loop import LoopPath
 from fedrobust.training.paths.select import choose_path
 from fedrobust.training.paths.vmap.path import VmappedPath
 from fedrobust.training.trainer import repeatable_float32
-from tests.helpers import (
+from tests.support.data import random_federation
+from tests.support.oracles import (
     DEVICE,
     assert_matches_textbook,
     build_path,
-    random_federation,
     schedule_for,
     textbook_change,
 )

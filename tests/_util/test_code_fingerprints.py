@@ -11,7 +11,8 @@ from torch import nn
 import fedrobust as fr
 from fedrobust._util.code_fingerprints import code_fingerprint
 from fedrobust._util.user_code import load_definition
-from tests.helpers import quietly, random_federation
+from tests.support.data import random_federation
+from tests.support.runs import quietly
 
 NOTEBOOK = """
 import argparse, dataclasses, functools, math, numpy, torch
@@ -132,7 +133,7 @@ def test_neighbour_files_count_and_the_folder_does_not(tmp_path, monkeypatch):
             (tmp_path / folder / name).write_text(text)
         with monkeypatch.context() as patch:
             patch.setattr(sys, "path", sys.path.copy())
-            found = code_fingerprint(load_definition(f"{tmp_path / folder}/main.py:loss"))
+            found = code_fingerprint(load_definition(f"{tmp_path / folder}/main.py", "loss"))
         for name in ("near", "near.early", "late"):
             sys.modules.pop(name, None)
         return found
@@ -142,8 +143,7 @@ def test_neighbour_files_count_and_the_folder_does_not(tmp_path, monkeypatch):
     assert first not in (fingerprint_in("b", early=2), fingerprint_in("c", late=2))
 
 
-def test_a_resume_refuses_edited_code_and_follows_a_moved_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)  # only to save time
+def test_a_resume_refuses_edited_code_and_follows_a_moved_file(tmp_path, no_report):
     source = """import torch, fedrobust
 class Net(torch.nn.Linear):
     def __init__(self): super().__init__(6, 3)

@@ -1,9 +1,6 @@
+"""Whole rounds against plain PyTorch, and what a run refuses."""
+
 import copy
-import re
-import subprocess
-import sys
-import tomllib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,10 +12,9 @@ import fedrobust as fr
 from fedrobust.models.building import build_model
 from fedrobust.settings import Settings
 from fedrobust.simulation.presets import preset_settings
-from tests.helpers import flat, handwriting, quietly, random_federation
+from tests.support.data import handwriting, random_federation
+from tests.support.runs import flat, quietly
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 DATA = random_federation([1, 9, 20, 4, 33, 7, 12, 5, 16, 2, 25, 11])
 
 
@@ -71,6 +67,7 @@ def test_whole_rounds_match_a_plain_loop():
     )
 
 
+@pytest.mark.usefixtures("no_kernels")
 def test_test_users_have_no_effect_on_the_model_or_the_scaling():
     arrays = handwriting()
 
@@ -124,6 +121,7 @@ def test_a_non_finite_user_is_counted_and_the_rest_renormalised(rule):
 
 
 @pytest.mark.parametrize("rounds", [2, 50])
+@pytest.mark.usefixtures("no_kernels")
 def test_divergence_stops_the_run_with_advice(rounds):
     model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 3))
     with pytest.raises(fr.FedrobustError, match="Lower the learning rate"):
@@ -166,7 +164,7 @@ def test_an_error_in_the_model_surfaces_with_its_traceback():
         ({"model": nn.Linear(6, 2)}, "label 2, but the model has only 2 outputs"),
         ({"model": nn.Linear(6, 3).double()}, "float64"),
         ({"model": "convnet"}, "convnet needs images"),
-        ({"model": "resnet"}, "model must be one of"),
+        ({"model": "resnet"}, "unknown model 'resnet'; choose from convnet"),
         ({"aggregator": fr.FedAvg}, "instance"),
         ({"users_per_round": 7}, "only 6 of the 12 users"),
         ({"data": random_federation([5])}, "too few users"),
@@ -192,27 +190,3 @@ def test_the_paper_preset_is_the_published_protocol():
     assert (paper.rounds, paper.users_per_round, paper.batch_size) == (1000, 100, 16)
     assert [paper.lr_at(number) for number in (1, 400, 401, 1000)] == [0.32, 0.32, 0.16, 0.08]
     assert len(flat(build_model("convnet", (1, 28, 28), 62, seed=0))) == 115_646
-
-
-def test_importing_the_package_loads_neither_torch_nor_ray():
-    code = "import sys, fedrobust.cli, fedrobust; fedrobust.FedAvg; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "ray", "flwr"} & set(loaded)
-
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
-def test_the_python_examples_in_the_docs_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(example, names)
-    if isinstance(names.get("result"), fr.Result):
-        assert names["result"].summary["mean_error"] < 0.5
-
-
-def test_the_version_is_the_same_in_both_places():
-    assert (
-        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == fr.__version__
-    )

@@ -16,6 +16,8 @@ from fedrobust.data.schema import Schema
 from fedrobust.data.tables.format1 import as_in_format_1
 from fedrobust.data.tables.new_rows import new_rows
 
+pytestmark = pytest.mark.usefixtures("no_kernels")
+
 COLUMNS = {"user_column": "site", "target": "y"}
 FRAME = pd.DataFrame(
     {

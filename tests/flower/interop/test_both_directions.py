@@ -6,7 +6,6 @@ import os
 import random
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,14 +20,18 @@ from torch import nn
 import fedrobust as fr
 from fedrobust._util.randomness import round_keys, user_keys
 from fedrobust._util.seeding import seeded_globals
+from fedrobust.data.split import split_data
 from fedrobust.runtime.local_cluster import QUIET_ENVIRONMENT, offline_home
+from fedrobust.settings import Settings
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.schedule import shuffled_epochs
 from tests.flower.ordinary import ordinary_client
-from tests.helpers import flat, quietly, random_federation
+from tests.support.data import random_federation
+from tests.support.files import ROOT
+from tests.support.runs import flat, quietly
 
 DATA = random_federation([3, 9, 20, 4, 33, 7, 12, 5, 16, 2, 25, 11, 6, 8])
-TRAINING = np.flatnonzero(quietly(DATA, rounds=1).users["split"] == "train")
+TRAINING = split_data(DATA, Settings(split="users"))["train"].users
 torch.manual_seed(0)
 MLP = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))
 NORMALISED = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3))
@@ -106,6 +109,7 @@ def test_privacy_wrappers_clip_each_user_and_add_the_same_noise(side):
     assert_same(batched, one_at_a_time(private(), rounds=2, client=client))
 
 
+@pytest.mark.usefixtures("no_report")
 def test_stock_sampling_and_noise_repeat_and_leave_the_callers_generators_alone(tmp_path):
     private = stock.DifferentialPrivacyServerSideFixedClipping(stock.FedAvg(0.5), 0.1, 1, 3)
     before = random.getstate()
@@ -140,6 +144,7 @@ def test_waiting_for_nodes_that_will_never_come_is_an_error():
         quietly(DATA, MLP, stock.FedAvg(min_available_nodes=50))
 
 
+@pytest.mark.slow
 def test_whole_apps_with_state_and_randomness_repeat_in_process_and_on_ray():
     client, server = ClientApp(), ServerApp()
 
@@ -213,7 +218,7 @@ import fedrobust as fr
 from flwr.app import ArrayRecord
 from flwr.serverapp import ServerApp
 from flwr.simulation import run_simulation
-from tests.flower import test_both_directions as t
+from tests.flower.interop import test_both_directions as t
 
 server = ServerApp()
 batches = [[t.batches_of(user, number) for number in (1, 2)] for user in range(7)]
@@ -231,13 +236,12 @@ run_simulation(server, client, 7, backend_config={"init_args": ray, "client_reso
 """
 
 
+@pytest.mark.slow
 def test_our_strategy_in_flowers_own_runtime(tmp_path):
     with offline_home() as home:
         environment = os.environ | QUIET_ENVIRONMENT | {"HOME": home}
         command = [sys.executable, "-c", IN_FLOWERS_RUNTIME, tmp_path / "model.json"]
-        subprocess.run(
-            command, env=environment, cwd=Path(__file__).parents[2], check=True, timeout=300
-        )
+        subprocess.run(command, env=environment, cwd=ROOT, check=True, timeout=300)
     theirs = json.loads((tmp_path / "model.json").read_text())
     ours = quietly(DATA, MLP, "minmax", rounds=2, **OPTIONS).model.state_dict()
     assert_same(ours, {name: torch.tensor(values) for name, values in theirs.items()})

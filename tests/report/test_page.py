@@ -1,21 +1,21 @@
+"""The report's page and tables."""
+
 import json
 from html.parser import HTMLParser
-from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from scipy import stats
 
 import fedrobust as fr
 from fedrobust.cli import main
-from fedrobust.cli.default_folder import named_or_new_folder
 from fedrobust.cli.tables import print_outcome
 from fedrobust.report import page as page_module
-from fedrobust.report.differences import paired_difference
 from fedrobust.report.figures import FIGURES
-from fedrobust.report.study import read_study
-from tests.helpers import handwriting, quietly, random_federation
+from tests.support.data import handwriting
+from tests.support.runs import quietly
+
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 NASTY = ["<b>x</b>", "=1+1", r"a|b_$\x$&%", "'quoted", "[link](x)", "@漢字", "<script>", "-5"]
 
@@ -60,22 +60,6 @@ def test_the_report_is_whole_and_users_text_stays_text(tmp_path):
     runs = json.loads((tmp_path / "summary.json").read_text())["runs"]
     means = [100 * run["mean_error"] for run in runs if run["strategy"] == "fedavg"]
     assert f"| fedavg | 2 | {np.mean(means):.2f}±{np.std(means, ddof=1):.2f} |" in markdown
-
-
-def test_intervals_over_seeds_are_those_of_a_paired_t_test():
-    before, after = np.random.default_rng(0).beta(2, 9, (2, 4))
-    wanted = stats.ttest_rel(after, before).confidence_interval()
-    assert paired_difference(before, after).interval == pytest.approx(tuple(wanted))
-    assert paired_difference([0.5], [0.1]) == (-0.4, None)
-    assert paired_difference([0.5] * 6, [0.1] * 6).is_real
-    assert not paired_difference([0.1 + 0.2] * 9, [0.3] * 9).is_real
-
-
-@pytest.mark.parametrize("seeds", [1, 2, 3, 5, 8])
-@pytest.mark.parametrize("examples", [1, 3, 10, 1000])
-def test_luck_is_seldom_called_real_however_coarse_the_errors(seeds, examples):
-    pairs = np.random.default_rng(0).binomial(examples, 0.4, (1500, 2, seeds)) / examples
-    assert np.mean([paired_difference(*pair).is_real for pair in pairs]) <= 0.07
 
 
 @pytest.fixture
@@ -160,48 +144,3 @@ def test_images_are_kept_only_while_they_are_asked_for(tmp_path, monkeypatch):
     np.savez(tmp_path / "worst_users.npz", **saved)
     main(["report", str(tmp_path)])
     assert traces() == (["worst_users.npz"], False)
-
-
-def test_one_name_for_different_code_is_not_one_row(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)  # only to save time
-    monkeypatch.chdir(tmp_path)
-    rules = [lambda _, it: it.sizes, lambda _, it: it.sizes, lambda _, it: it.losses]
-    for seed, (out, weights) in enumerate(zip("abc", rules, strict=True)):
-        rule = type("Mine", (fr.Aggregator,), {"weights": weights})()
-        quietly(random_federation([9] * 8), aggregator=rule, out=out, seed=seed)
-    assert list(read_study([*map(Path, "abc")]).runs) == ["Mine (a, b)", "Mine (c)"]
-
-
-def test_commands_of_one_second_get_folders_of_their_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("time.strftime", lambda _: "now")
-    with named_or_new_folder(None) as first, named_or_new_folder(None) as second:
-        assert (first.name, second.name) == ("now", "now-2")
-        (second / "result").touch()
-    assert list(Path("runs").iterdir()) == [second]
-
-
-def test_folders_are_pooled_only_where_their_runs_are_alike(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("fedrobust.simulation.launch._report", lambda *_: None)  # only to save time
-    monkeypatch.chdir(tmp_path)
-    data = random_federation([9] * 12)
-    quietly(data, out="a")
-    quietly(data, out="b", seed=1)
-    quietly(data, out="c", seed=1, lr=0.5)
-    quietly(random_federation([8] * 12), out="d")
-    assert list(read_study([Path("a"), Path("b")]).runs["fedavg"]) == [0, 1]
-    assert list(read_study([Path("a"), Path("c")]).runs) == ["fedavg (a)", "fedavg (c)"]
-    vary = {"vary": {"lr": [0.1, 0.5]}, "rounds": 1, "progress": False}
-    fr.sweep(data, "linear", ["tilted", "fedavg"], out="e", **vary)
-    study = read_study([Path("e")])
-    assert (study.baseline, study.baseline_for("tilted:lr=0.5")) == (
-        "fedavg:lr=0.1",
-        "fedavg:lr=0.5",
-    )
-    for folders, message in (
-        ("a d --out x", "different data"),
-        ("a b", "--out"),
-        ("z", "z/summary.json"),
-    ):
-        assert main(["report", *folders.split()]) == 2
-        assert message in capsys.readouterr().err

@@ -1,6 +1,6 @@
 """Compiles the GPU kernels without a GPU, and prints what each needs.
 
-Run as `python -m tests.training.compile_kernels`, outside Triton's interpreter.
+Run as `python -m tests.training.paths.compile_kernels`, outside Triton's interpreter.
 """
 
 import re
@@ -16,7 +16,8 @@ from triton.compiler import ASTSource
 from fedrobust.models.building import build_model
 from fedrobust.training.paths.fused.gpu.launches import COMPILER_OPTIONS
 from fedrobust.training.paths.fused.gpu.path import TritonPath
-from tests.helpers import build_path, random_federation, random_network
+from tests.support.data import random_federation, random_network
+from tests.support.oracles import build_path
 
 # The least that a block gets on any card from compute capability 8.0 on.
 SHARED_MEMORY = 99 * 1024

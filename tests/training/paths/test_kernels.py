@@ -3,25 +3,19 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from fedrobust.training.paths.fused.cpu.machine import HAS_BF16, specialized
-from fedrobust.training.paths.fused.cpu.path import NumbaPath
 from torch import nn
 
 from fedrobust.models.building import build_model
 from fedrobust.models.state import read_state
-from tests.helpers import (
-    DEVICE,
-    assert_matches_textbook,
-    build_path,
-    random_federation,
-    random_network,
-    schedule_for,
-)
+from fedrobust.training.paths.fused.cpu.machine import HAS_BF16, specialized
+from fedrobust.training.paths.fused.cpu.path import NumbaPath
+from tests.support.data import random_federation, random_network
+from tests.support.files import ROOT
+from tests.support.oracles import DEVICE, assert_matches_textbook, build_path, schedule_for
 
 
 @pytest.fixture
@@ -40,7 +34,12 @@ def build(request):
     return lambda *arguments, **options: build_path(kind, *arguments, device=DEVICE, **options)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", 10))))
+SEEDS = range(int(os.environ.get("RANDOM_NETWORKS", 10)))
+
+
+@pytest.mark.parametrize(
+    "seed", [*SEEDS[:3], *(pytest.param(seed, marks=pytest.mark.slow) for seed in SEEDS[3:])]
+)
 def test_one_step_matches_autograd_on_random_shapes(build, seed):
     module, shape, classes = random_network(seed)
     batch_size = (1, 5, 10, 16, 20)[seed % 5]
@@ -49,6 +48,7 @@ def test_one_step_matches_autograd_on_random_shapes(build, seed):
     assert_matches_textbook(path, module, data, schedule_for(data, batch_size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["convnet", "linear", "mlp"])
 def test_reference_networks_over_two_epochs_with_short_batches(build, name):
     module = build_model(name, (1, 28, 28), 62, seed=0)
@@ -110,7 +110,7 @@ def run_apart(arguments, **changes):
     done = subprocess.run(
         [sys.executable, *arguments],
         env=environment,
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         capture_output=True,
         text=True,
     )
@@ -119,8 +119,9 @@ def run_apart(arguments, **changes):
 
 
 @pytest.mark.usefixtures("triton_path")
+@pytest.mark.slow
 def test_gpu_kernels_compile_for_sm_80_and_sm_90():
-    script = ["-m", "tests.training.compile_kernels"]
+    script = ["-m", "tests.training.paths.compile_kernels"]
     report = run_apart(script, TRITON_INTERPRET=None, TRITON_DEFAULT_FP_FUSION="0")
     for kernel in ("forward", "loss_gradient", "input_gradient", "weight_step", "finish_step"):
         assert f"sm_80 {kernel}" in report
@@ -159,6 +160,7 @@ def test_kernels_are_cached_if_any_folder_is_writable_and_run_if_none_is(writabl
 
 
 @pytest.mark.skipif(not HAS_BF16, reason="the other tests already run on a narrower CPU")
+@pytest.mark.slow
 def test_cpu_kernels_with_avx2_tiles():
     tests = ["-m", "pytest", __file__, "-k", "numba and (convnet or random_shapes)"]
     features = "+avx,+avx2,+fma"
