@@ -1,4 +1,7 @@
-"""Federated learning simulation with distributionally robust aggregation."""
+"""Federated learning simulation with distributionally robust aggregation.
+
+`simulation/` plans and carries out runs, and `flower/server.py` shows one round.
+"""
 
 import os
 import sys
@@ -15,7 +18,7 @@ from fedrobust.report import report as report
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 if _telemetry := sys.modules.get("flwr.supercore.telemetry"):
-    vars(_telemetry)["FLWR_TELEMETRY_ENABLED"] = os.environ["FLWR_TELEMETRY_ENABLED"]
+    _telemetry.FLWR_TELEMETRY_ENABLED = os.environ["FLWR_TELEMETRY_ENABLED"]  # type: ignore[attr-defined]
 
 # So that `import fedrobust` and `--help` load neither PyTorch nor Ray. See `__init__.pyi`.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -29,7 +29,11 @@ def _setting(default: Any, help: str, **limits: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What to train and for how long. Runs with equal settings share split, model and cohorts."""
+    """What to train and for how long. Runs with equal settings share split, model and cohorts.
+
+    Each field is a keyword of `simulate` and `sweep`, and with dashes a flag of the command. Its
+    declaration gives its default, its meaning and its limits, as `fedrobust run --help` does.
+    """
 
     rounds: int = _setting(100, "rounds of training")
     users_per_round: int | None = _setting(None, "the size of each round's cohort")

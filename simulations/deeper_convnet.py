@@ -2,8 +2,6 @@
 
 from torch import nn
 
-from fedrobust.models.networks import initialized
-
 
 def build(shape: tuple[int, ...], outputs: int) -> nn.Module:
     channels, height, width = shape
@@ -15,5 +13,7 @@ def build(shape: tuple[int, ...], outputs: int) -> nn.Module:
         nn.Linear(64 * (height // 4 - 3) * (width // 4 - 3), 192), nn.ReLU(),
         nn.Linear(192, outputs),
     )  # fmt: skip
-    initialized(model[:-1], nn.init.kaiming_normal_)  # the default start is too small at this depth
+    for layer in list(model)[:-1]:  # the default start is too small at this depth
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight)
     return model

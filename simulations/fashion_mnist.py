@@ -13,7 +13,6 @@ from fedrobust._util.errors import require_count
 from fedrobust._util.terminal import notices
 from fedrobust.cli.script import Findings, run_script, script_parser
 from fedrobust.data.named import standard_images
-from fedrobust.models.networks import initialized
 from fedrobust.report.tables import Table
 from fedrobust.results.units import PERCENT
 from fedrobust.runtime.placement import resolve_device
@@ -37,7 +36,10 @@ def network() -> nn.Module:
         nn.Conv2d(5, 10, 3), nn.MaxPool2d(2), nn.Tanh(),
         nn.Flatten(), nn.Linear(250, 100), nn.Tanh(), nn.Linear(100, 10),
     )  # fmt: skip
-    return initialized(model, nn.init.xavier_normal_).to(memory_format=torch.channels_last)
+    for layer in model:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.xavier_normal_(layer.weight)
+    return model.to(memory_format=torch.channels_last)
 
 
 def weight_rule(method: str) -> fr.Aggregator:

@@ -16,7 +16,7 @@ import fedrobust as fr
 from fedrobust._util.errors import require_count
 from fedrobust._util.terminal import notices
 from fedrobust.cli.script import Findings, run_script, script_parser
-from fedrobust.data.named import adult_files
+from fedrobust.data.named import ADULT_FILES, published_files
 from fedrobust.data.tables.new_rows import new_rows
 from fedrobust.models.loss import class_scores
 from fedrobust.objectives import Batch, Renyi, parity
@@ -96,23 +96,20 @@ def fit_over_users(data: fr.Federation, strength: float, rounds: int) -> fr.Resu
 
 
 def experiment(flags: argparse.Namespace) -> Findings:
-    training_file, test_file = adult_files(flags.data)
-    data, test = (
-        fr.load(training_file, sensitive="sex"),
-        fr.load(test_file, sensitive="sex", partition="iid:users=1"),
-    )
+    training_file, test_file = published_files(flags.data, ADULT_FILES)
+    data = fr.load(training_file, sensitive="sex")
+    test = fr.load(test_file, sensitive="sex", partition="iid:users=1")
     assert data.schema
-    require_count("steps", steps := flags.steps or (5000 if flags.full else 400))
+    steps = flags.steps or (5000 if flags.full else 400)
+    require_count("steps", steps)
     test_features = new_rows(test_file, data.schema)
 
     def point(strength: float, model: nn.Module, scaling: Any) -> Point:
         def decide(features: Any) -> Any:
             return (model(torch.from_numpy(scaling(features)))[:, 0] > 0).numpy()
 
-        seen, decisions = (
-            parity(decide(data.features), np.asarray(data.groups)),
-            decide(test_features),
-        )
+        seen = parity(decide(data.features), np.asarray(data.groups))
+        decisions = decide(test_features)
         fairness = parity(decisions, np.asarray(test.groups)).values()
         return Point(
             strength, seen["p_percent"], 100 * (decisions == test.labels).mean(), *fairness
@@ -152,7 +149,8 @@ def experiment(flags: argparse.Namespace) -> Findings:
                 f"{it.p_percent:.1f}",
                 f"{it.violation:.4f}",
             ]
-            rows += [row] * (row not in rows)
+            if row not in rows:
+                rows.append(row)
     by_ratio.set(xlabel="p%", ylabel="test accuracy in %")
     by_gap.set(xlabel="demographic-parity violation")
     by_ratio.legend(frameon=False)

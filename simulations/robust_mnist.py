@@ -4,6 +4,7 @@ The three see the same examples, in the same number of steps. The default is a s
 """
 
 import argparse
+import math
 import time
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,6 @@ from fedrobust._util.errors import require_count
 from fedrobust._util.terminal import notices
 from fedrobust.cli.script import Findings, run_script, script_parser
 from fedrobust.data.named import standard_images
-from fedrobust.models.networks import initialized
 from fedrobust.objectives import Batch, Fgsm, FiniteMax, Pgd, PgdTraining, Trades
 from fedrobust.report.tables import Table
 from fedrobust.results.units import PERCENT
@@ -41,12 +41,15 @@ def network() -> nn.Module:
         nn.Conv2d(20, 50, 5), nn.MaxPool2d(2), nn.ReLU(),
         nn.Flatten(), nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, 10),
     )  # fmt: skip
-    return initialized(model, nn.init.xavier_normal_).to(memory_format=torch.channels_last)
+    for layer in model:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.xavier_normal_(layer.weight)
+    return model.to(memory_format=torch.channels_last)
 
 
 def train(objective: Any, x: Tensor, y: Tensor, examples: int, full: bool) -> nn.Module:
     torch.manual_seed(0)
-    model, steps = network().to(x.device), -(-examples // BATCH_SIZE)
+    model, steps = network().to(x.device), math.ceil(examples / BATCH_SIZE)
     order = torch.arange(len(y)) if full else torch.randperm(len(y))
     batches, optimizer = order.split(BATCH_SIZE), torch.optim.Adam(model.parameters(), 5e-4)
     for step in range(steps):

@@ -23,7 +23,8 @@ def real(count: int) -> Tensor:
 
 
 def experiment(flags: argparse.Namespace) -> Findings:
-    require_count("steps", steps := flags.steps or (60_000 if flags.full else 8000))
+    steps = flags.steps or (60_000 if flags.full else 8000)
+    require_count("steps", steps)
     torch.manual_seed(flags.seed)
     hidden = (layer for _ in range(3) for layer in (nn.Linear(WIDTH, WIDTH), nn.ReLU()))
     generator = nn.Sequential(nn.Linear(2, WIDTH), nn.ReLU(), *hidden, nn.Linear(WIDTH, 2))

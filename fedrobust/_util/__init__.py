@@ -1,1 +1,1 @@
-"""Helpers that know nothing of federated learning."""
+"""Helpers that know nothing of federated learning: errors, files, seeds, specs, fingerprints."""

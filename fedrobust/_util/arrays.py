@@ -29,5 +29,5 @@ def joined(**sections: Mapping[str, NDArray[Any]]) -> Arrays:
 
 
 def section(arrays: Arrays, prefix: str) -> Arrays:
-    parts = ((*name.partition("/"), array) for name, array in arrays.items())
-    return {name: array.copy() for head, _, name, array in parts if head == prefix}
+    names = [name for name in arrays if name.startswith(f"{prefix}/")]
+    return {name.removeprefix(f"{prefix}/"): arrays[name].copy() for name in names}

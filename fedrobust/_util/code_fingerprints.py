@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from fedrobust._util.bytecode import read_code
-from fedrobust._util.fingerprints import fingerprint, hashed
+from fedrobust._util.fingerprints import fingerprint, hashed, is_tensor
 
 DEEPEST = 60
 _PLAIN = int | float | complex | str | bytes | range | slice | np.generic | Enum | None
@@ -59,9 +59,10 @@ class _Walk:
     def _text(self, value: Any, counts: bool) -> str:
         if isinstance(value, str | PurePath) and os.path.isabs(value):  # noqa: PTH117 (faster)
             return ""  # it changes when the folder moves
-        if isinstance(value, _PLAIN | PurePath) or _is_array(value):
+        if isinstance(value, _PLAIN | PurePath | np.ndarray) or is_tensor(value):
             return fingerprint(_dense(value)) if counts else ""
-        if (key := (id(value), counts)) not in self._seen and self._depth < DEEPEST:
+        key = id(value), counts
+        if key not in self._seen and self._depth < DEEPEST:
             self._seen[key] = value, ""  # for those that refer back to it
             self._depth += 1
             parts = [part for part in self._parts(value, counts) if part]
@@ -99,7 +100,7 @@ class _Walk:
         self._read |= reading.names
         self._changed |= reading.changed
         used = {name: it for name, it in function.__globals__.items() if name in reading.globals}
-        used |= _captured(function)
+        used |= captured_variables(function)
         for name in reading.imports:
             used[f"import {name}"] = _own_import(name, function.__globals__.get("__package__"))
         parts = [
@@ -163,15 +164,9 @@ class _Walk:
         return parts
 
 
-def _is_array(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return isinstance(value, np.ndarray) or bool(torch and torch.is_tensor(value))
-
-
 def _dense(value: Any) -> Any:
     """Give a sparse tensor as its positions and values."""
-    torch = sys.modules.get("torch")
-    if not (torch and torch.is_tensor(value)) or value.layout == torch.strided:
+    if not is_tensor(value) or value.layout == sys.modules["torch"].strided:
         return value
     entries = value.detach().to_sparse().coalesce()
     return entries.indices(), entries.values()
@@ -183,7 +178,7 @@ def _defaults(function: FunctionType) -> list[Any]:
     return [value for value in defaults if not isinstance(value, list | dict | set)]
 
 
-def _captured(function: FunctionType) -> dict[str, Any]:
+def captured_variables(function: FunctionType) -> dict[str, Any]:
     captured = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # a variable that has no value yet
@@ -201,7 +196,7 @@ def _wrapped(value: Any) -> Iterable[Any]:
         return [value.func]
     if hasattr(value, "__wrapped__"):
         return [value.__wrapped__]
-    return _captured(value).values() if isinstance(value, FunctionType) else ()
+    return captured_variables(value).values() if isinstance(value, FunctionType) else ()
 
 
 def _own_import(name: str, package: str | None) -> ModuleType | None:

@@ -28,9 +28,13 @@ def atomic_write(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: object) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with atomic_write(path) as scratch:
-        scratch.write_text(json.dumps(content, indent=2) + "\n")
+        scratch.write_bytes(content)
+
+
+def write_json(path: Path, content: object) -> None:
+    write_bytes(path, f"{json.dumps(content, indent=2)}\n".encode())
 
 
 def read_json(path: Path) -> Any:

@@ -18,15 +18,15 @@ import numpy as np
 
 DEEPEST = 24
 LONGEST = 80
+_READABLE = int | float | str | bytes | range | PurePath | np.generic | None
+_OPAQUE = ModuleType | type | io.IOBase | logging.Logger
 
 
 def fingerprint(value: Any, seen: set[int] | None = None) -> str:
     """Plain values stay readable. Code counts by its name and the values that it has captured."""
-    if value is None or isinstance(
-        value, int | float | str | bytes | range | PurePath | np.generic
-    ):
+    if isinstance(value, _READABLE):
         text = repr(value)
-    elif (torch := sys.modules.get("torch")) and torch.is_tensor(value):
+    elif is_tensor(value):
         return fingerprint(value.detach().cpu().double().numpy())
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return hashed(repr((value.shape, value.dtype)).encode() + value.tobytes())
@@ -58,12 +58,15 @@ def _parts(value: Any) -> list[Any]:
             return [value.__defaults__, *(cell.cell_contents for cell in value.__closure__ or ())]
     if hasattr(value, "get_state") and not isinstance(value, type):  # PyTorch's generator
         return [value.get_state()]
-    if isinstance(value, ModuleType | type | io.IOBase | logging.Logger) or inspect.isroutine(
-        value
-    ):
+    if isinstance(value, _OPAQUE) or inspect.isroutine(value):
         return []
     slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
     return [getattr(value, "__dict__", {}) | slots]
+
+
+def is_tensor(value: object) -> bool:
+    """Ask without importing PyTorch."""
+    return "torch" in sys.modules and sys.modules["torch"].is_tensor(value)
 
 
 def hashed(content: bytes) -> str:

@@ -22,7 +22,6 @@ COLOURS = (
     "#e377c2", "#7f7f7f", "#a6a600", "#17becf", "#000000", "#393b79",
 )  # fmt: skip
 WIDTH = 9
-PLATE = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 1}
 
 
 def panel_grid(
@@ -37,15 +36,20 @@ def panel_grid(
     return figure, panels[:count]
 
 
-def labelled(figure: Figure, across: str, up: str) -> Figure:
-    figure.supxlabel(across, fontsize=9)
-    figure.supylabel(up, fontsize=9)
+def labelled(figure: Figure, xlabel: str, ylabel: str) -> Figure:
+    figure.supxlabel(xlabel, fontsize=9)
+    figure.supylabel(ylabel, fontsize=9)
     return figure
 
 
 def name_panel(panel: Axes, name: str, index: int, width: int) -> None:
     title = textwrap.fill(shortened(name, 2 * width), width)
     panel.set_title(title, loc="left", fontweight="bold", color=colour(index))
+
+
+def corner_note(panel: Axes, text: str) -> None:
+    plate = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 1}
+    panel.annotate(text, (1, 1), xycoords="axes fraction", ha="right", va="top", bbox=plate)
 
 
 def shortened(text: str, width: int) -> str:
@@ -58,7 +62,8 @@ def colour(index: int) -> str:
 
 def rendered(figure: Figure, kind: str) -> bytes:
     metadata = {"Title": figure.get_suptitle()} | ({"Date": None} if kind == "svg" else {})
+    file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have those ids in full
-        figure.savefig(file := io.BytesIO(), format=kind, dpi=140, metadata=metadata)
+        figure.savefig(file, format=kind, dpi=140, metadata=metadata)
     return file.getvalue()

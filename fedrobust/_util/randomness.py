@@ -56,7 +56,7 @@ def uniform(keys: Keys) -> NDArray[np.float64]:
 def shuffled_ranges(lengths: NDArray[np.int64], keys: Keys) -> NDArray[np.int64]:
     """Join a permutation of `range(length)` for each key."""
     within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-    # One sort shuffles them all: the range's number in the high bits, chance below.
-    chance = fold_in(np.repeat(keys, lengths), within) >> np.uint64(24)
+    # One sort shuffles them all: the range's number in the high bits, a random draw below.
+    draws = fold_in(np.repeat(keys, lengths), within) >> np.uint64(24)
     number = np.repeat(np.arange(len(lengths), dtype=np.uint64), lengths)
-    return within[np.argsort(number << np.uint64(40) | chance)]
+    return within[np.argsort(number << np.uint64(40) | draws)]

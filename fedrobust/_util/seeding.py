@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -14,24 +14,15 @@ from fedrobust._util.randomness import Purpose
 def seeded_globals(seed: int, *stream: int) -> Iterator[None]:
     """Seed Python's, NumPy's and PyTorch's generators for the length of the block."""
     (number,) = np.random.SeedSequence([Purpose.GLOBAL_GENERATORS, *stream, seed]).generate_state(1)
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    with _seeded_torch(int(number)) if "torch" in sys.modules else nullcontext():
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         random.seed(int(number))
         np.random.seed(number)  # noqa: NPY002
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)  # noqa: NPY002
-
-
-@contextmanager
-def _seeded_torch(number: int) -> Iterator[None]:
-    import torch
-
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(number)
-        if torch.cuda.is_available():
-            torch.cuda.manual_seed_all(number)
+        if torch := sys.modules.get("torch"):
+            gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+            restore.enter_context(torch.random.fork_rng(gpus))
+            torch.default_generator.manual_seed(int(number))
+            if torch.cuda.is_available():
+                torch.cuda.manual_seed_all(int(number))
         yield

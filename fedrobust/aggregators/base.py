@@ -52,8 +52,8 @@ class Cohort:
     def shares(self, weighting: str = "size") -> Vector:
         """Return the base weights, `"size"` or `"equal"`, which sum to 1."""
         require_choice("weighting", weighting, WEIGHTINGS)
-        amounts = self.sizes if weighting == "size" else np.ones(len(self.sizes))
-        return amounts / amounts.sum()
+        masses = self.sizes if weighting == "size" else np.ones(len(self.sizes))
+        return masses / masses.sum()
 
 
 class Aggregator(ABC):

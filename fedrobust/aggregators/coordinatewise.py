@@ -73,8 +73,8 @@ class TrimmedMean(FedAvg):
 
     def _users_trimmed(self, users: int) -> int:
         can_trim = self.trim > 0 and users >= MIN_USERS_TO_TRIM
-        fewest = self.state.get("fewest_trimmed", 0) if can_trim else 0
-        return max(math.floor(self.trim * users + ROUNDING), fewest)
+        minimum = self.state.get("fewest_trimmed", 0) if can_trim else 0
+        return max(math.floor(self.trim * users + ROUNDING), minimum)
 
     def _trimmed_mean(self, rows: NDArray[Any], weights: Vector) -> NDArray[Any]:
         cut = self._users_trimmed(len(weights)) / len(weights)

@@ -9,7 +9,7 @@ from fedrobust._util.errors import require_between
 from fedrobust.aggregators.base import Cohort, Updates, Vector, WeightedRule
 
 SMALLEST_LOSS = 1e-10
-# A step below this share of the weighted mean of the changes is said aloud.
+# A step below this share of the weighted mean of the changes gets a caveat.
 VANISHING_STEP = 0.05
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class RunningRule:
         first_state = vars(aggregator).setdefault(_FIRST_STATE, aggregator.state)
         vars(aggregator)["state"] = copy.deepcopy(first_state)  # a dataclass may be frozen
         before = attributes_of(aggregator)
-        with self._seeded("setup", 0), wrap_user_errors(f"{self.name}.setup"):
+        with self._calling("setup", round=0):
             aggregator.setup(copy.deepcopy(population))
         self._attributes = attributes_of(aggregator)
         for name, value in self._attributes.items():
@@ -46,10 +46,7 @@ class RunningRule:
 
     def weights(self, cohort: Cohort) -> Vector:
         """Return the rule's weights, scaled to sum to 1."""
-        with (
-            self._seeded("weights", cohort.round),
-            wrap_user_errors(f"{self.name}.weights", cohort.round),
-        ):
+        with self._calling("weights", cohort.round):
             weights = np.asarray(self._aggregator.weights(copy.deepcopy(cohort)), np.float64)
         if weights.shape != cohort.users.shape:
             problem = f"shape {weights.shape} for {len(cohort.users)} users"
@@ -65,10 +62,7 @@ class RunningRule:
         raise InputError(f"{self.name}.weights returned {problem} in round {cohort.round}")
 
     def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
-        with (
-            self._seeded("combine", cohort.round),
-            wrap_user_errors(f"{self.name}.combine", cohort.round),
-        ):
+        with self._calling("combine", cohort.round):
             combined = self._aggregator.combine(updates, weights / weights.sum(), cohort)
             update = np.asarray(combined, updates.dtype)
         if update.shape != updates.shape[1:]:
@@ -79,10 +73,7 @@ class RunningRule:
         return update
 
     def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> Vector:
-        with (
-            self._seeded("combine_buffers", cohort.round),
-            wrap_user_errors(f"{self.name}.combine_buffers", cohort.round),
-        ):
+        with self._calling("combine_buffers", cohort.round):
             combined = self._aggregator.combine_buffers(changes, weights / weights.sum(), cohort)
             return np.asarray(combined, changes.dtype).reshape(changes.shape[1:])
 
@@ -105,10 +96,12 @@ class RunningRule:
         with wrap_user_errors(f"{self.name}.caveat"):
             return self._aggregator.caveat()
 
-    def _seeded(self, method: str, round: int) -> AbstractContextManager[None]:
-        if self._seed is None:
-            return nullcontext()
-        return seeded_globals(self._seed, round, _METHODS.index(method))
+    def _calling(self, method: str, round: int) -> ExitStack:
+        stack = ExitStack()
+        if self._seed is not None:
+            stack.enter_context(seeded_globals(self._seed, round, _METHODS.index(method)))
+        stack.enter_context(wrap_user_errors(f"{self.name}.{method}", round))
+        return stack
 
 
 def start_from(aggregator: Aggregator, state: dict[str, Any]) -> None:

@@ -8,6 +8,6 @@ from fedrobust.settings import Settings
 
 
 def draw_cohort(population: int, settings: Settings, round: int) -> Indices:
-    """Draw one round's users uniformly, without replacement, as positions on the training side."""
+    """Draw one round's users uniformly, without replacement, as positions in the training split."""
     random = generator(settings.seed, Purpose.COHORT, round)
     return np.sort(random.choice(population, settings.users_per_round or population, False))

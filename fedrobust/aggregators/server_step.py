@@ -17,7 +17,7 @@ def combine(
     mean_of_buffers: bool = False,
 ) -> ModelState:
     """Return one change, from a row for each user or from the nodes' weighted sum."""
-    (parameters, buffers), total = changes, float(weights.sum())
+    parameters, buffers, total = changes.parameters, changes.buffers, float(weights.sum())
     if parameters.ndim == 1:
         return ModelState(parameters / total, buffers / total)
     update = rule.combine(parameters, weights, cohort) if parameters.size else parameters[0]

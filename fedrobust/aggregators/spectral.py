@@ -22,7 +22,7 @@ def spectral_weights(
     negated, level = np.unique(-losses, return_inverse=True)
     mass: Any = np.bincount(level, shares)
     weights = np.diff(weight_of_worst(mass.cumsum().clip(max=1)), prepend=0)
-    density = weights * (weights > ROUNDING * mass.max()) / mass
+    density = np.where(weights > ROUNDING * mass.max(), weights, 0) / mass
     if smoothing:
         density = _smoothed(density, mass, np.diff(negated) / smoothing)
     return shares * density[level]

@@ -76,10 +76,10 @@ class Federation:
             users: The owner of each row, as integers or text, in any order.
             name: What tables and figures call the data.
             task: `"classification"` or `"regression"`. By default, fractions are targets, and
-                whole numbers are refused unless they plainly number classes or are amounts.
+                whole numbers are refused unless they plainly are classes or regression targets.
             sensitive: Each row's group, for fairness. The model does not see it.
-            split: Each row's side, if the data has its own: `"train"`, `"validation"` or `"test"`.
-                Without test rows, the validation rows are the test side.
+            split: Each row's split, if the data has its own: `"train"`, `"validation"` or `"test"`.
+                Without test rows, the validation rows are the test split.
         """
         features, labels = _unboxed(x), _flat(_unboxed(y))
         owners = _flat(np.asarray(users))
@@ -123,10 +123,12 @@ class Federation:
 
     @cached_property
     def sizes(self) -> Indices:
+        """Each user's number of examples."""
         return np.diff(self.offsets)
 
     @property
     def task(self) -> str:
+        """Either `"classification"` or `"regression"`."""
         return "regression" if self.labels.dtype.kind == "f" else "classification"
 
     @cached_property
@@ -166,14 +168,13 @@ class Federation:
         self, rows: Indices | slice, users: NDArray[Any], offsets: Indices
     ) -> "Federation":
         """Return these rows, in this order, as these users' examples."""
-        groups = None if self.groups is None else self.groups[rows]
         return replace(
             self,
             features=self.features[rows],
             labels=self.labels[rows],
             users=users,
             offsets=offsets,
-            groups=groups,
+            groups=None if self.groups is None else self.groups[rows],
             splits=None if self.splits is None else self.splits[rows],
         )
 
@@ -186,7 +187,8 @@ def require_size(rows: int, features_bytes: int = 0) -> None:
     """Refuse data past the limits, before it is built."""
     if rows > MAX_ROWS:
         raise InputError(f"{rows:,} examples are over the limit of {MAX_ROWS:,}")
-    if features_bytes > (limit := usable_memory() // 2):
+    limit = usable_memory() // 2
+    if features_bytes > limit:
         raise InputError(
             f"the examples would take {features_bytes / 1e9:,.1f} GB; "
             f"the limit is half of this machine's memory, {limit / 1e9:,.1f} GB"
@@ -222,19 +224,19 @@ def numbered_groups(sensitive: ArrayLike, rows: int) -> Indices:
 
 
 def numbered_splits(split: ArrayLike, rows: int) -> NDArray[np.int8]:
-    """Return each row's position in `SPLITS`. Validation stands in for a missing test side."""
+    """Return each row's position in `SPLITS`. Validation stands in for a missing test split."""
     if np.shape(split) != (rows,):
         raise InputError(f"split needs one entry for each of the {rows} rows")
     words, codes = np.unique(np.asarray(split).astype(str, copy=False), return_inverse=True)
-    sides = [SPLIT_WORDS.get(word.lower(), "") for word in words]
-    if "" in sides:
-        row = (np.array(sides) == "")[codes].argmax()
+    names = [SPLIT_WORDS.get(word.lower(), "") for word in words]
+    if "" in names:
+        row = (np.array(names) == "")[codes].argmax()
         raise InputError(
             f"row {row} has split '{words[codes[row]]}'; choose from {', '.join(SPLITS)}"
         )
-    if TEST not in sides:
-        sides = [TEST if side == VALIDATION else side for side in sides]
-    return np.array([SPLITS.index(side) for side in sides], np.int8)[codes]
+    if TEST not in names:
+        names = [TEST if name == VALIDATION else name for name in names]
+    return np.array([SPLITS.index(name) for name in names], np.int8)[codes]
 
 
 def _unboxed(values: ArrayLike) -> NDArray[Any]:
@@ -272,7 +274,8 @@ def _checked_features(features: NDArray[Any], owners: NDArray[Any]) -> NDArray[A
         features = features.astype(np.float32, copy=False)
     step = 1 + NUMBERS_PER_CHECK // features[0].size
     for first in range(0, len(features), step):
-        if not (finite := np.isfinite(features[first : first + step])).all():
+        finite = np.isfinite(features[first : first + step])
+        if not finite.all():
             row = first + finite.argmin() // features[0].size
             raise InputError(f"row {row} (user {owners[row]}) has a NaN or infinite feature")
     return features

@@ -21,16 +21,13 @@ def as_in_format_1(data: Federation) -> Federation:
         strip = np.moveaxis(data.features, 1, -1).reshape(count * height, width, 3)
         grey = np.array(Image.fromarray(strip).convert("L"))
         return replace(data, features=grey.reshape(count, 1, height, width))
-    # A test side may be validation shards that stand in for one.
-    return (
-        _without(data, TEST)
-        if data.splits is not None and SPLITS.index(TRAIN) in data.splits
-        else data
-    )
+    if data.splits is not None and SPLITS.index(TRAIN) in data.splits:
+        return _without(data, TEST)  # which may be validation shards that stand in for it
+    return data
 
 
-def _without(data: Federation, side: str) -> Federation:
+def _without(data: Federation, split: str) -> Federation:
     """A folder of validation shards was not read."""
-    rows = np.flatnonzero(data.splits != SPLITS.index(side))
+    rows = np.flatnonzero(data.splits != SPLITS.index(split))
     users, offsets, _ = group_by_user(np.repeat(data.users, data.sizes)[rows])
     return data.regrouped(rows, users, offsets)

@@ -1,4 +1,4 @@
-"""Whether labels are class numbers or amounts to predict."""
+"""Whether labels are class numbers or regression targets."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ def _task_of(labels: NDArray[Any]) -> str:
         return REGRESSION
     values, counts = np.unique(labels, return_counts=True)
     values = values.astype(np.float64)
-    if _look_like_amounts(values, len(labels)):
+    if _look_like_targets(values, len(labels)):
         return REGRESSION
     if not are_class_numbers(values).all():
         return CLASSIFICATION  # and the caller names the row that is out of range
@@ -68,15 +68,15 @@ def _task_of(labels: NDArray[Any]) -> str:
     )
 
 
-def _look_like_amounts(values: NDArray[np.float64], rows: int) -> bool:
-    """Amounts rarely repeat, and lie where no numbering of classes would."""
+def _look_like_targets(values: NDArray[np.float64], rows: int) -> bool:
+    """Regression targets rarely repeat, and lie where no numbering of classes would."""
     if len(values) <= max(FEW_VALUES, rows / 2):
         return False
     return bool(values[0] > len(values) or values[1] < 0 or values[-1] >= MAX_CLASSES)
 
 
 def _look_like_classes(values: NDArray[np.float64], counts: NDArray[np.intp]) -> bool:
-    """Class numbers fill a range that starts near 0. Amounts thin out towards its ends."""
+    """Class numbers fill a range that starts near 0. Targets thin out towards its ends."""
     if len(values) > 1 and values[-1] in MARKERS and _look_like_classes(values[:-1], counts[:-1]):
         return True
     span = values[-1] + 1

@@ -95,36 +95,34 @@ def local_files(folder: Path, names: Sequence[str]) -> list[Path]:
     return []
 
 
-def adult_files(source: str) -> list[Path]:
-    """Return `adult.data` and `adult.test`, given the name, their folder or one of them."""
-    return _files(source, ADULT_FILES)
-
-
 def standard_images(source: str) -> list[tuple[NDArray[np.uint8], NDArray[np.int64]]]:
-    """Return a set's own training and test sides: by name, from a folder, or from an npz file."""
+    """Return a set's own training and test splits: by name, from a folder, or from an npz file."""
     if source.lower().endswith(".npz"):
         with reading(source), np.load(source, allow_pickle=False) as archive:
             if not {"images", "labels", "is_test"} <= set(archive):
                 raise InputError("it must have the arrays images, labels and is_test")
             images, labels, tested = (archive[key] for key in ("images", "labels", "is_test"))
-        arrays = [array[tested == side] for side in (0, 1) for array in (images, labels)]
+        arrays = [array[tested == flag] for flag in (0, 1) for array in (images, labels)]
     else:
-        arrays = list(map(_idx_array, _files(source, IDX_FILES)))
+        arrays = list(map(_idx_array, published_files(source, IDX_FILES)))
     return [(x[:, None].copy(), y.astype(np.int64)) for x, y in (arrays[:2], arrays[2:])]
 
 
-def _files(source: str, names: Sequence[str]) -> list[Path]:
+def published_files(source: str, names: Sequence[str]) -> list[Path]:
+    """Return a published set's files, given its name, their folder or one of them."""
     if source in PUBLISHED and PUBLISHED[source][1] == names:
         return fetch(source)
     path = Path(source).expanduser()
-    if not (files := local_files(path.parent if path.is_file() else path, names)):
+    files = local_files(path.parent if path.is_file() else path, names)
+    if not files:
         raise InputError(f"{source} is not a folder with {', '.join(names)}")
     return files
 
 
 def read_idx(paths: Sequence[Path], name: str) -> Federation:
     """Read pairs of image and label files, gzipped or not, as one user."""
-    images, labels = ([_idx_array(path) for path in paths[first::2]] for first in (0, 1))
+    images = [_idx_array(path) for path in paths[::2]]
+    labels = [_idx_array(path) for path in paths[1::2]]
     splits = splits_of_files(paths[::2])
     with reading(paths[0].parent):
         sizes = [len(part) for part in images]

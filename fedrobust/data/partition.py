@@ -33,7 +33,8 @@ def dirichlet(labels: Indices, random: Generator, users: int, alpha: float = 0.5
 def shards(labels: Indices, random: Generator, users: int, per_user: int = 2) -> Indices:
     """Examples are sorted by class and cut into equal shards, and each user gets a few."""
     require_count("per_user", per_user)
-    if (count := users * per_user) > len(labels):
+    count = users * per_user
+    if count > len(labels):
         raise InputError(f"{len(labels):,} examples cannot make {count:,} shards")
     rank = np.lexsort((random.random(len(labels)), labels)).argsort()
     return (random.permutation(count) % users)[rank * count // len(labels)]
@@ -58,10 +59,8 @@ class Partition:
 
     def __init__(self, spec: str) -> None:
         parsed = parse_spec("partition", spec, PARTITIONERS)
-        self._users, self._seed = (
-            parsed.values.setdefault("users", 100),
-            parsed.values.pop("seed", 0),
-        )
+        self._users = parsed.values.setdefault("users", 100)
+        self._seed = parsed.values.pop("seed", 0)
         require_count("users", self._users)
         require_count("seed", self._seed, least=0)
         parsed.require_fit(positional=2)
@@ -94,13 +93,13 @@ def partition(y: ArrayLike, spec: str = "dirichlet") -> Indices:
 
 
 def as_classes(targets: NDArray[Any]) -> Indices:
-    """Number the distinct labels. Amounts count by their decile."""
+    """Number the distinct labels. Regression targets count by their decile."""
     levels, classes = np.unique(targets, return_inverse=True)
     if targets.dtype.kind != "f" or len(levels) <= TARGET_BINS:
         return classes
     return np.digitize(targets, np.quantile(targets, np.arange(1, TARGET_BINS) / TARGET_BINS))
 
 
-def _in_proportion(count: int, amounts: NDArray[np.float64], random: Generator) -> Indices:
-    ends = (amounts.cumsum() / amounts.sum())[:-1] * count
+def _in_proportion(count: int, shares: NDArray[np.float64], random: Generator) -> Indices:
+    ends = (shares.cumsum() / shares.sum())[:-1] * count
     return np.searchsorted(ends, random.permutation(count) + 0.5)

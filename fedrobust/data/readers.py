@@ -163,7 +163,8 @@ def _images(paths: Sequence[Path], rows: Indices, total: int) -> NDArray[np.uint
         progress = bar.add_task("Decoding images", total=total)
         for path in paths:
             with reading(path), parquet.ParquetFile(path) as file:
-                if (column := _image_column(path)) is None:
+                column = _image_column(path)
+                if column is None:
                     raise InputError(f"it has no images in a column {' or '.join(IMAGE_COLUMNS)}")
                 for batch in file.iter_batches(ROWS_PER_BATCH, columns=[column]):
                     its_places = places[done : done + len(batch)]

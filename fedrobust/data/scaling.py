@@ -68,7 +68,8 @@ def scaling_kind(data: Federation, standardise_arrays: bool = False) -> ScalingK
 
 def take_totals(data: Federation, pieces: Iterable[Indices]) -> Totals:
     size = data.features[0].size + 1
-    totals = Totals._make([*np.zeros((4, size)), np.array([255.0, 0.0])])
+    counts, sums, squares, magnitudes = np.zeros((4, size))
+    totals = Totals(counts, sums, squares, magnitudes, extremes=np.array([255.0, 0.0]))
     step = 1 + NUMBERS_PER_PASS // size
     for rows in pieces:
         for first in range(0, len(rows), step):
@@ -106,7 +107,7 @@ def fit_scaling(kind: ScalingKind, shape: tuple[int, ...], parts: Sequence[Total
             sparse = features.magnitude**2 < SPARSE_SHARE * features.square
             spread[sparse] = features.square[sparse] / features.magnitude[sparse]
         # What never varies in training, such as a category that only test users have, is ignored.
-        factor = features.varies / spread
+        factor = np.where(features.varies, 1 / spread, 0)
         offset = -features.mean * factor
     targets = {
         NONE: (1, 0),

@@ -30,7 +30,8 @@ class Column:
 
     @property
     def width(self) -> int:
-        return {CATEGORY: len(self.categories), TEXT: WORD_BUCKETS}.get(self.kind, 1 + self.gaps)
+        widths = {CATEGORY: len(self.categories), TEXT: WORD_BUCKETS}
+        return widths.get(self.kind, 2 if self.gaps else 1)
 
     def described(self) -> str:
         if self.kind == CATEGORY:

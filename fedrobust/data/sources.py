@@ -53,35 +53,36 @@ def load(
         task: `"classification"` or `"regression"`, where the target could be either.
         ignore: Columns to leave out.
         keep: Inputs that would be left out as identifiers or row numbers.
-        categorical: Columns whose numbers are codes, not amounts.
+        categorical: Columns whose numbers are codes, not quantities.
         sensitive: A column of groups to be fair to, which the model does not see.
         decimal: `"."` or `","`, where numbers such as 1,234 could be read either way.
         encoding: A text file's, such as `"cp1252"`. By default it is detected.
         sheet: A workbook's. By default, the one that has these columns.
         partition: Deals the examples out to new users, as in `"dirichlet:users=100,alpha=0.5"`.
     """
-    dealer = Partition(partition) if partition else None
+    scheme = Partition(partition) if partition else None
     given = {"user_column": user_column, "target": target, "task": task, "decimal": decimal}
     given |= {"sensitive": sensitive, "encoding": encoding, "sheet": sheet}
     layout: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    lists = {"ignore": ignore, "keep": keep, "categorical": categorical}
-    layout |= {key: columns for key, it in lists.items() if (columns := _as_list(it))}
+    lists = {"ignore": _as_list(ignore), "keep": _as_list(keep)}
+    lists["categorical"] = _as_list(categorical)
+    layout |= {key: columns for key, columns in lists.items() if columns}
     if not isinstance(source, str | PathLike):
-        return _frame(source, layout, dealer)
+        return _frame(source, layout, scheme)
     name, paths = _locate(source)
     public = isinstance(source, str) and _as_name(source) in NAMES
 
     if paths and _is_table(paths[0]):
         parts = _parts(Path(source).expanduser(), paths)
-        data = _table(parts, name, layout, dealer)
+        data = _table(parts, name, layout, scheme)
         parts = [part._replace(path=part.path.absolute()) for part in parts]
-        reread = partial(_table, parts, name, layout | {"literal": True}, dealer)
+        reread = partial(_table, parts, name, layout | {"literal": True}, scheme)
         return Rereadable.of(replace(data, public=public), reread)
     if paths and is_idx(paths[0]):
-        dealer = dealer or Partition(DEFAULT_PARTITION)
-    data = read_examples(paths, name, needs_users=not dealer, **layout)
+        scheme = scheme or Partition(DEFAULT_PARTITION)
+    data = read_examples(paths, name, needs_users=not scheme, **layout)
     vars(data)["public"] = public  # in place, to keep a cached set's known fingerprint
-    return dealer.deal(data) if dealer else data
+    return scheme.deal(data) if scheme else data
 
 
 def _as_list(columns: Any) -> list[str | int]:
@@ -96,7 +97,8 @@ def _as_name(source: str) -> str:
 
 def _locate(source: str | PathLike[str]) -> tuple[str, list[Path]]:
     """Return the data's name and its files, fetching those of a published set."""
-    if isinstance(source, str) and (name := _as_name(source)) in NAMES:
+    name = _as_name(source) if isinstance(source, str) else ""
+    if name in NAMES:
         return name, named.fetch(name) if name in named.PUBLISHED else []
     path = Path(source).expanduser()
     if path.is_file():
@@ -156,30 +158,30 @@ def _parts(source: Path, paths: list[Path]) -> list[Part]:
 
 
 def _table(
-    parts: list[Part], name: str, layout: dict[str, Any], dealer: Partition | None
+    parts: list[Part], name: str, layout: dict[str, Any], scheme: Partition | None
 ) -> Federation:
     from fedrobust.data.tables.reading import Layout, read_table
 
     header = named.ADULT_HEADER if _is_adult(parts[0].path) else ()
     if header:
-        layout = {"target": "income", "user_column": None if dealer else "native-country"} | layout
+        layout = {"target": "income", "user_column": None if scheme else "native-country"} | layout
     sites = {part.site for part in parts}
     if len(sites) < 2 or "" in sites:
-        _require_users(f"{parts[0].path} is a table", layout, dealer)
+        _require_users(f"{parts[0].path} is a table", layout, scheme)
     data = read_table(parts, name, Layout(**layout), header)
-    return dealer.deal(data) if dealer else data
+    return scheme.deal(data) if scheme else data
 
 
-def _frame(frame: Any, layout: dict[str, Any], dealer: Partition | None) -> Federation:
+def _frame(frame: Any, layout: dict[str, Any], scheme: Partition | None) -> Federation:
     from fedrobust.data.tables.reading import Layout, read_frame
 
     data = read_frame(frame, "table", Layout(**layout))
-    _require_users("the table has no users", layout, dealer)
-    return dealer.deal(data) if dealer else data
+    _require_users("the table has no users", layout, scheme)
+    return scheme.deal(data) if scheme else data
 
 
-def _require_users(subject: str, layout: dict[str, Any], dealer: Partition | None) -> None:
-    if not dealer and layout.get("user_column") is None:
+def _require_users(subject: str, layout: dict[str, Any], scheme: Partition | None) -> None:
+    if not scheme and layout.get("user_column") is None:
         raise InputError(
             f"{subject}: name its columns with --user-column and --target, "
             "or make users with --partition"

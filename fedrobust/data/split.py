@@ -15,9 +15,9 @@ from fedrobust.settings import Settings
 
 
 class ExampleRange(NamedTuple):
-    """A stretch of each user's examples, in an order that the seed fixes. By default, all.
+    """A range of each user's examples, in an order that the seed fixes. By default, all.
 
-    With `given`, it is a stretch of those that the data itself puts on that side.
+    With `given`, it is a range of those that the data itself puts in that split.
     """
 
     start: float = 0.0
@@ -32,8 +32,8 @@ class ExampleRange(NamedTuple):
         """Return these users' rows, user after user, and how many each has."""
         rows, whole = data.rows(users), data.sizes[users]
         if self.given and data.splits is not None and len(users):
-            on_side = data.splits[rows] == SPLITS.index(self.given)
-            rows, whole = rows[on_side], np.add.reduceat(on_side, whole.cumsum() - whole)
+            in_split = data.splits[rows] == SPLITS.index(self.given)
+            rows, whole = rows[in_split], np.add.reduceat(in_split, whole.cumsum() - whole)
         if (self.start, self.stop) == (0, 1):
             return rows, whole
         order = shuffled_ranges(whole, round_keys(keys, self.seed, 0, Purpose.SPLIT))
@@ -43,7 +43,7 @@ class ExampleRange(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Users by position, and the number and portion of their examples on this side."""
+    """Users by position, and the number and range of their examples in this split."""
 
     users: Indices
     sizes: Indices
@@ -54,11 +54,11 @@ class Split(NamedTuple):
 
 
 def given_sizes(data: Federation) -> Indices | None:
-    """Count each user's examples on each side of the data's own split: a column for each side."""
+    """Count each user's examples in each of the data's own splits: a column for each split."""
     if data.splits is None:
         return None
-    sides = (data.splits == side for side in range(len(SPLITS)))
-    return np.stack([np.add.reduceat(on_side, data.offsets[:-1]) for on_side in sides], axis=1)
+    masks = (data.splits == number for number in range(len(SPLITS)))
+    return np.stack([np.add.reduceat(mask, data.offsets[:-1]) for mask in masks], axis=1)
 
 
 def split_data(data: Federation, settings: Settings) -> dict[str, Split]:
@@ -68,17 +68,17 @@ def split_data(data: Federation, settings: Settings) -> dict[str, Split]:
 def split_users(
     sizes: Indices, settings: Settings, given: Indices | None = None
 ) -> dict[str, Split]:
-    """Return the three sides. Validation comes out of the training side."""
+    """Return the three splits. Validation comes out of the training split."""
     count, settings = len(sizes), settings.with_split(len(sizes), given is not None)
     fractions = settings.test_fraction or 0.0, settings.validation_fraction
     if given is not None and settings.split == "given":
-        sides = _as_given(given, settings)
+        splits = _as_given(given, settings)
     elif settings.split == "users":
-        sides = _by_user(sizes, *fractions, ExampleRange(seed=settings.seed))
+        splits = _by_user(sizes, *fractions, ExampleRange(seed=settings.seed))
     else:
-        sides = _within_users(sizes, *fractions, ExampleRange(seed=settings.seed))
+        splits = _within_users(sizes, *fractions, ExampleRange(seed=settings.seed))
 
-    train, validation, test = (len(sides[name].users) for name in SPLITS)
+    train, validation, test = (len(splits[name].users) for name in SPLITS)
     if min(test, train) < 1 or (settings.validation_fraction and not validation):
         few = "examples per user" if settings.split == "within" else "users"
         raise InputError(
@@ -92,7 +92,7 @@ def split_users(
             f"{settings.users_per_round} users per round were asked for, "
             f"but only {train} of the {count} users are training users"
         )
-    return sides
+    return splits
 
 
 def _by_user(
@@ -111,33 +111,32 @@ def _within_users(
 ) -> dict[str, Split]:
     held_out = test + validation
     return {
-        TRAIN: _side(sizes, whole._replace(start=held_out)),
-        VALIDATION: _side(sizes, whole._replace(start=test, stop=held_out)),
-        TEST: _side(sizes, whole._replace(stop=test)),
+        TRAIN: _split_of(sizes, whole._replace(start=held_out)),
+        VALIDATION: _split_of(sizes, whole._replace(start=test, stop=held_out)),
+        TEST: _split_of(sizes, whole._replace(stop=test)),
     }
 
 
 def _as_given(given: Indices, settings: Settings) -> dict[str, Split]:
     sizes = dict(zip(SPLITS, given.T, strict=True))
-    sides = {
-        name: _side(sizes[name], ExampleRange(seed=settings.seed, given=name)) for name in SPLITS
-    }
+    whole = ExampleRange(seed=settings.seed)
+    splits = {name: _split_of(sizes[name], whole._replace(given=name)) for name in SPLITS}
     if not settings.validation_fraction:
-        return sides
+        return splits
     if sizes[VALIDATION].any():
         raise InputError("the data has a validation set of its own; leave validation_fraction out")
     # Validation is held out in the way that the test set is.
-    tests_known_users = sizes[TRAIN][sides[TEST].users].any()
+    tests_known_users = sizes[TRAIN][splits[TEST].users].any()
     hold_out = _within_users if tests_known_users else _by_user
-    parts = hold_out(sizes[TRAIN], 0.0, settings.validation_fraction, sides[TRAIN].example_range)
-    return parts | {TEST: sides[TEST]}
+    parts = hold_out(sizes[TRAIN], 0.0, settings.validation_fraction, splits[TRAIN].example_range)
+    return parts | {TEST: splits[TEST]}
 
 
-def _side(sizes: Indices, example_range: ExampleRange) -> Split:
+def _split_of(sizes: Indices, example_range: ExampleRange) -> Split:
     users = np.flatnonzero(example_range.sizes(sizes))
     return Split(users, example_range.sizes(sizes[users]), example_range)
 
 
 def _cut(sizes: Indices, fraction: float) -> Indices:
-    """Round down, so that the last stretch, which trains, is never empty."""
+    """Round down, so that the last range, which trains, is never empty."""
     return (sizes * fraction + 1e-9).astype(np.int64)

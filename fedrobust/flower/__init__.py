@@ -1,1 +1,4 @@
-"""The server's round, the ClientApp and the Grid between them. The only importer of Flower."""
+"""The server's round, the ClientApp and the Grid between them. The only importer of Flower.
+
+`server` asks `participants`, which writes to the `nodes`; each `client` answers, by `protocol`.
+"""

@@ -21,7 +21,7 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
     """Build the app around a function that gives a node's trainer.
 
     Every message brings all that its answer depends on, so a node may restart between any two.
-    It withholds the totals of under `fewest_summed` examples, which would give them away.
+    It withholds the totals of under `min_summed` examples, which would give them away.
     """
     app = ClientApp()
 
@@ -42,7 +42,8 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
             }
         )
         hosted = {"ids": data.users, "sizes": data.sizes}
-        if (given := given_sizes(data)) is not None:
+        given = given_sizes(data)
+        if given is not None:
             hosted["given"] = given
         return _reply(message, hosted=encode(**hosted), node=node)
 
@@ -77,7 +78,8 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
-        _prepare(trainer := trainer_for(context), message)
+        trainer = trainer_for(context)
+        _prepare(trainer, message)
         model = _read(ModelState, message, "model")
         scores = trainer.score(model, *_asked(message))
         if "work" in message.content:
@@ -87,13 +89,15 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
 
     @app.query("counts")
     def count(message: Message, context: Context) -> Message:
-        _prepare(trainer := trainer_for(context), message)
+        trainer = trainer_for(context)
+        _prepare(trainer, message)
         counts = trainer.joint_counts(_read(ModelState, message, "model"), *_asked(message))
         return _reply_about(message, trainer, counts=encode(joint=counts.ravel()))
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        _prepare(trainer := trainer_for(context), message)
+        trainer = trainer_for(context)
+        _prepare(trainer, message)
         weights = message.content.array_records["users"].get("weights")
         shared = message.content.array_records.get("shared")
         update = trainer.train(

@@ -13,7 +13,7 @@ from fedrobust.settings import FEW_USERS
 
 
 def score_constant(nodes: Nodes, splits: dict[str, Split]) -> dict[str, Any]:
-    """Predict the training split's commonest class, or its median amount, for everyone."""
+    """Predict the training split's commonest class, or its median target, for everyone."""
     prediction = _best_constant(nodes, splits[TRAIN])
     errors = _errors(nodes, splits[TEST], prediction)
     scores: dict[str, Any] = {"prediction": prediction, **error_statistics(errors)}

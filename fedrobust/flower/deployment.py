@@ -30,6 +30,7 @@ class Deployment:
 
     @cached_property
     def connected(self) -> Nodes:
+        """The nodes, once all have joined."""
         return Nodes(self.grid, expected=self.nodes)
 
     def stand_in(self) -> Federation:

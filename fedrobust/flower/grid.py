@@ -6,7 +6,6 @@ import threading
 import traceback
 from abc import abstractmethod
 from collections.abc import Iterable
-from functools import partial
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -24,11 +23,7 @@ FIRST_NODE_ID = SUPERLINK_NODE_ID + 1
 
 def serve(app: ClientApp) -> Handler:
     """Return the handler with which a worker acts as whichever node a message is for."""
-    return partial(_serve, app)
-
-
-def _serve(app: ClientApp, message: Message) -> Message:
-    return answer(app, message, node_context(message.metadata.dst_node_id))
+    return lambda message: answer(app, message, node_context(message.metadata.dst_node_id))
 
 
 def node_context(node: int) -> Context:

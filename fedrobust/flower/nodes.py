@@ -41,11 +41,13 @@ class Request:
                 raise FedrobustError(f"node {node} did not answer {kind}")
             if by_node[node].has_error():
                 raise FedrobustError(f"a node failed at {kind}:\n{by_node[node].error.reason}")
-            replies.append(reply := Reply(node, by_node[node].content))
+            reply = Reply(node, by_node[node].content)
+            replies.append(reply)
             if self.ids is not None:
                 asked = self.ids[self.members[index]]
                 named = reply.array("users", "ids", asked.shape, "iuU")
-                if (wrong := named.astype(str) != asked.astype(str)).any():
+                wrong = named.astype(str) != asked.astype(str)
+                if wrong.any():
                     raise reply.fault(f"is about user {named[wrong][0]}, who was not asked of it")
         return replies
 
@@ -114,17 +116,14 @@ class Nodes:
                 if len(members):
                     per_user = {} if weights is None else {"weights": weights[members]}
                     positions = self._position_on_node[split.users[members]]
-                    content = RecordDict(
-                        records | {"users": encode(positions=positions, **per_user)}
-                    )
-                    request.messages.append(Message(content, node, kind))
+                    content = records | {"users": encode(positions=positions, **per_user)}
+                    request.messages.append(Message(RecordDict(content), node, kind))
                     request.members.append(members)
         return request
 
     def exchange(self, request: Request) -> list[Reply]:
-        return request.replies(
-            self.grid.send_and_receive(request.messages, timeout=SECONDS_TO_REPLY)
-        )
+        received = self.grid.send_and_receive(request.messages, timeout=SECONDS_TO_REPLY)
+        return request.replies(received)
 
     def ask_all(self, kind: str, **records: Any) -> list[Reply]:
         messages = [Message(RecordDict(records), node, kind) for node in self._ids]
@@ -140,7 +139,7 @@ def _hosted(reply: Reply) -> tuple[NDArray[Any], Indices]:
 
 
 def deal_by_size(sizes: Indices, shards: int) -> Indices:
-    """Give each user, largest first, to the hand with the fewest examples so far."""
+    """Give each user, largest first, to the shard with the fewest examples so far."""
     dealt = np.zeros(len(sizes), np.int64)
     if shards > 1:
         loads = [(0, shard) for shard in range(shards)]

@@ -43,18 +43,14 @@ class Participants:
         self.splits = split_users(nodes.sizes, settings, nodes.given)
         self.training = self.splits[TRAIN]
         known = _scalings.setdefault(nodes, {})
-        if (key := tuple(getattr(settings, name) for name in SHARED_SETTINGS)) not in known:
+        key = tuple(getattr(settings, name) for name in SHARED_SETTINGS)
+        if key not in known:
             known[key] = self._fit_scaling()
         self.scaling = known[key]
         cohort = settings.users_per_round or len(self.training.users)
-        plan = Plan(
-            settings.batch_size,
-            cohort,
-            settings.local_epochs,
-            settings.augment,
-            settings.objective or "",
-        )
-        self._objective = parse_objective(settings.objective)
+        objective = settings.objective or ""
+        plan = Plan(settings.batch_size, cohort, settings.local_epochs, settings.augment, objective)
+        self._objective = parse_objective(objective)
         self._common: dict[str, Any] = {
             "plan": ConfigRecord(plan._asdict()),
             "scaling": encode(**self.scaling._asdict()),
@@ -71,13 +67,11 @@ class Participants:
         return self.score(model, split, round, work=work).losses
 
     def score(self, model: ModelState, split: Split, round: int = 0, **more: Any) -> Scores:
-        records = self._common | more
-        request = self.nodes.request(
-            "evaluate", split, round=round, model=encode(**model._asdict()), **records
-        )
+        request = self.nodes.request("evaluate", split, round=round, **self._records(model), **more)
         scores = np.empty((2, len(split.users)))
         for members, reply in zip(request.members, self.nodes.exchange(request), strict=True):
-            losses, errors = (reply.array("scores", key, members.shape) for key in Scores._fields)
+            losses = reply.array("scores", "losses", members.shape)
+            errors = reply.array("scores", "errors", members.shape)
             if (errors < 0).any() or (self.nodes.classes and not (errors <= 1).all()):
                 raise reply.fault("has an impossible error")
             scores[:, members] = losses, errors
@@ -104,46 +98,36 @@ class Participants:
 
         Of the others, return the weighted sum of their changes, or without weights a row for each.
         """
-        given = self.settings
-        if (
-            weights is None
-            and (size := 4 * len(split.users) * len(model.parameters)) > MAX_BYTES_OF_UPDATES
-        ):
+        settings = self.settings
+        size = 4 * len(split.users) * len(model.parameters)
+        if weights is None and size > MAX_BYTES_OF_UPDATES:
             raise InputError(
                 f"this strategy needs each user's update, {size / 2**30:.1f} GiB a round; the "
                 f"limit is {MAX_BYTES_OF_UPDATES >> 30} GiB, so take fewer users per round"
             )
-        work = LocalWork(given.seed, round, given.max_local_steps or 0, given.stragglers)
+        work = LocalWork(settings.seed, round, settings.max_local_steps or 0, settings.stragglers)
         step = LocalStep(
-            given.lr_at(round),
-            given.momentum,
-            given.weight_decay,
-            given.proximal_mu + proximal_mu,
-            given.clip_norm or 0.0,
+            settings.lr_at(round),
+            settings.momentum,
+            settings.weight_decay,
+            settings.proximal_mu + proximal_mu,
+            settings.clip_norm or 0.0,
         )
-        records: dict[str, Any] = {
-            "work": ConfigRecord(work._asdict()),
-            "step": ConfigRecord(step._asdict()),
-        }
+        records = self._records(model)
+        records["work"] = ConfigRecord(work._asdict())
+        records["step"] = ConfigRecord(step._asdict())
         if isinstance(self._objective, Renyi):
-            records["shared"] = encode(
-                penalty_gradient=self._penalty_gradient(model, cohort, round)
-            )
-        request = self.nodes.request(
-            "train",
-            split,
-            weights,
-            round,
-            model=encode(**model._asdict()),
-            **records,
-            **self._common,
-        )
+            gradient = self._penalty_gradient(model, cohort, round)
+            records["shared"] = encode(penalty_gradient=gradient)
+        request = self.nodes.request("train", split, weights, round, **records)
         return _read_changes(request, self.nodes.exchange(request), model, weights is not None)
 
+    def _records(self, model: ModelState) -> dict[str, Any]:
+        """Return what every message that runs the model carries."""
+        return self._common | {"model": encode(**model._asdict())}
+
     def _penalty_gradient(self, model: ModelState, cohort: Split, round: int) -> NDArray[Any]:
-        request = self.nodes.request(
-            "query.counts", cohort, round=round, model=encode(**model._asdict()), **self._common
-        )
+        request = self.nodes.request("query.counts", cohort, round=round, **self._records(model))
         replies = self.nodes.exchange(request)
         first = replies[0].array("counts", "joint", None)
         counts = np.sum([reply.array("counts", "joint", first.shape) for reply in replies], axis=0)

@@ -1,15 +1,15 @@
 """The messages between server and nodes. Users are addressed by their position on the node.
 
-| message        | request                                | reply                               |
-|----------------|----------------------------------------|-------------------------------------|
-| `query.users`  |                                        | hosted (ids, sizes), node           |
-| `query.totals` | users, portion                         | totals, to fit the scaling          |
-| `query.targets`| users, portion                         | targets (class counts, or a median) |
-| `query.constant`| users, portion, constant              | scores, of that prediction          |
-| `query.path`   | plan, scaling                          | node (the training path, and why)   |
-| `evaluate`     | users, portion, plan, scaling, model   | scores                              |
-| `query.counts` | the same                               | counts, by class and group          |
-| `train`        | the same, work, step, perhaps weights  | change, outcome                     |
+| message          | request                               | reply                               |
+|------------------|---------------------------------------|-------------------------------------|
+| `query.users`    |                                       | hosted (ids, sizes), node           |
+| `query.totals`   | users, range                          | totals, to fit the scaling          |
+| `query.targets`  | users, range                          | targets (class counts, or a median) |
+| `query.constant` | users, range, constant                | scores, of that prediction          |
+| `query.path`     | plan, scaling                         | node (the training path, and why)   |
+| `evaluate`       | users, range, plan, scaling, model    | scores                              |
+| `query.counts`   | the same                              | counts, by class and group          |
+| `train`          | the same, work, step, perhaps weights | change, outcome                     |
 
 With weights, `change` is their weighted sum; without, it has a row per user. A reply about users
 also names them, by id. With `work`, `evaluate` gives the local objective in place of the loss.
@@ -51,7 +51,8 @@ class Reply(NamedTuple):
             array = self.content.array_records[record][name].numpy()
         except (KeyError, ValueError, TypeError, EOFError) as error:
             raise self.fault(f"has no readable {record}/{name} ({first_line(error)})") from error
-        if array.shape != (array.shape[:1] or (1,) if shape is None else shape):
+        fits = array.ndim == 1 if shape is None else array.shape == shape
+        if not fits:
             raise self.fault(f"has {record}/{name} of shape {array.shape}, not {shape or '(n,)'}")
         if array.dtype.kind not in kinds:
             raise self.fault(f"has {record}/{name} of type {array.dtype}")

@@ -36,6 +36,7 @@ class Game:
     project_y: Projection = unconstrained
 
     def gradients(self, x: Point, y: Point, of: str = "xy") -> tuple[Point, ...]:
+        """Return the objective's gradient for each player named in `of`."""
         import torch
 
         with torch.enable_grad():
@@ -60,7 +61,8 @@ class Game:
         require_count("most_steps", most_steps)
         for steps, (x, y) in enumerate(iterates, 1):
             if steps % check_every == 0 or steps == most_steps:
-                if (gap := self.nash_gap(x, y)) == math.inf:
+                gap = self.nash_gap(x, y)
+                if gap == math.inf:
                     raise DivergedError(f"the solver diverged by step {steps}; take smaller steps")
                 if gap <= tolerance or steps == most_steps:
                     return Solution(x, y, gap, steps, gap <= tolerance)

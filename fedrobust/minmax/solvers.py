@@ -34,11 +34,10 @@ def extragradient(
     >>> game.solve(extragradient(game, one, one, 0.5), tolerance=1e-6, most_steps=500).converged
     True
     """
+    update_size = step_size if update_size is None else update_size
     for step in itertools.count():
         ahead = _moved(game, (x, y), (x, y), _at(step_size, step))
-        x, y = _moved(
-            game, (x, y), ahead, _at(step_size if update_size is None else update_size, step)
-        )
+        x, y = _moved(game, (x, y), ahead, _at(update_size, step))
         yield x, y
 
 

@@ -1,1 +1,4 @@
-"""The reference networks, and what the platform needs from any network."""
+"""The reference `networks`, and what the platform needs from any network.
+
+`building` makes a module, `matching` checks it against loss and data, and `state` flattens it.
+"""

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
 from fedrobust._util.errors import first_line
 from fedrobust._util.fingerprints import fingerprint
 from fedrobust._util.seeding import seeded_globals
 from fedrobust.errors import InputError
-from fedrobust.models.copying import copied_with, hooks_of, uses
+from fedrobust.models.copying import copied_with, hooks_of, reachable, uses
 from fedrobust.models.loss import Loss
 from fedrobust.models.state import trainable
 
@@ -76,6 +77,10 @@ def attributes(module: nn.Module) -> dict[str, object]:
     }
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(part, kind) for part in module.modules() for kind in _MODULE_HOOKS)
+
+
 def same(first: Tensor, second: Tensor, tolerance: float = 0.0) -> bool:
     """Compare relative to the largest value. NaN equals NaN."""
     if first.shape != second.shape:
@@ -126,6 +131,11 @@ class _Snapshot(NamedTuple):
                 )
 
 
+class _Pass(NamedTuple):
+    has_own_backward: bool
+    unused: list[str]
+
+
 class _Trial:
     def __init__(self, module: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> None:
         self._original, self._inputs, self._targets = (module, loss), inputs, targets
@@ -135,7 +145,7 @@ class _Trial:
         module = self._module
         module.train()
         start, generators = _Snapshot.of(module), _other_generators()
-        graphs = [self._train() for _ in range(PASSES)]
+        passes = [self._train() for _ in range(PASSES)]
         draws_elsewhere = _other_generators() != generators
         trained = _Snapshot.of(module)
         start.require_same_tensors(trained)
@@ -144,10 +154,8 @@ class _Trial:
                 f"the model switches requires_grad of {min(toggled)} while it trains; "
                 "set it once, and use detach() in forward"
             )
-        changed, changed_attributes = (
-            start.changed_tensors(trained),
-            start.changed_attributes(trained),
-        )
+        changed = start.changed_tensors(trained)
+        changed_attributes = start.changed_attributes(trained)
         unsaved = [name for name in changed if name not in module.state_dict()]
         self._require_no_hidden_state([*changed_attributes, *unsaved])
         evaluated = self._evaluated(trained)
@@ -157,23 +165,24 @@ class _Trial:
         reasons = [
             *(f"the model changes {name} as it trains" for name in parameters + changed_attributes),
             *(f"the model changes {name} in evaluation" for name in in_evaluation),
-            *(f"{name} gets no gradient" for graph in graphs for name in graph.unused),
+            *(f"{name} gets no gradient" for it in passes for name in it.unused),
         ]
-        if any(graph.has_own_backward for graph in graphs):
+        if any(it.has_own_backward for it in passes):
             reasons.append("the model has a backward pass of its own")
         if draws_elsewhere:
             reasons.append("the model draws from NumPy's or Python's generator")
         frozen = tuple(name for name in parameters if name not in start.trainable)
         return Behaviour(next(iter(reasons), ""), frozen)
 
-    def _train(self) -> "_Graph":
+    def _train(self) -> _Pass:
         value = _training_loss(self._module, self._loss, self._inputs, self._targets)
-        graph = _Graph.of(value, self._module)
+        nodes = _graph_nodes(value)
+        _require_own_parameters(nodes, self._module)
         with _passing("the backward pass fails"):
             value.backward()
         unused = [name for name, it in trainable(self._module).items() if it.grad is None]
         self._module.zero_grad()
-        return graph._replace(unused=unused)
+        return _Pass(any(isinstance(it, FunctionCtx) for it in nodes), unused)
 
     def _require_no_hidden_state(self, suspects: list[str]) -> None:
         """A new copy with the trained `state_dict` must do just what the trained one does."""
@@ -226,27 +235,19 @@ class _Trial:
         return evaluated
 
 
-class _Graph(NamedTuple):
-    has_own_backward: bool
-    unused: list[str]
+def _graph_nodes(value: Tensor) -> list[Any]:
+    return list(reachable(value.grad_fn, lambda node: [it for it, _ in node.next_functions]))
 
-    @classmethod
-    def of(cls, value: Tensor, module: nn.Module) -> "_Graph":
-        own = {id(parameter) for parameter in module.parameters()}
-        nodes: set[Any] = set()
-        waiting: list[Any] = [value.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in nodes:
-                nodes.add(node)
-                waiting += [before for before, _ in node.next_functions]
-        for leaf in (getattr(node, "variable", None) for node in nodes):
-            if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
-                raise InputError(
-                    f"the model or the loss uses a parameter of shape {tuple(leaf.shape)} that is "
-                    "not among model.parameters(), so it would never train; make it part of the "
-                    "model (layers in a list need nn.ModuleList), or set requires_grad=False"
-                )
-        return cls(any(isinstance(it, torch.autograd.function.FunctionCtx) for it in nodes), [])
+
+def _require_own_parameters(nodes: list[Any], module: nn.Module) -> None:
+    own = {id(parameter) for parameter in module.parameters()}
+    for leaf in (getattr(node, "variable", None) for node in nodes):
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
+            raise InputError(
+                f"the model or the loss uses a parameter of shape {tuple(leaf.shape)} that is "
+                "not among model.parameters(), so it would never train; make it part of the "
+                "model (layers in a list need nn.ModuleList), or set requires_grad=False"
+            )
 
 
 def _training_loss(module: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -276,7 +277,7 @@ def _passing(problem: str) -> Iterator[None]:
 
 
 def _visible_irregularity(module: nn.Module, loss: Loss) -> str:
-    if any(getattr(part, kind) for part in module.modules() for kind in _MODULE_HOOKS):
+    if has_hooks(module):
         return "the model has hooks"
     if any(hooks_of(parameter) for parameter in module.parameters()):
         return "the model has hooks on its gradients"

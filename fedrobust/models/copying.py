@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedrobust._util.code_fingerprints import captured_variables
 from fedrobust._util.errors import first_line
 from fedrobust.errors import InputError
 
@@ -80,17 +81,17 @@ copyreg.pickle(torch.jit._trace.TopLevelTracedModule, _saved_script)
 class _Copier:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._parts = {id(it): it for it in _reachable(module, _contents) if _is_mutable(it)}
+        self._parts = {id(it): it for it in reachable(module, _contents) if _is_mutable(it)}
         self._memo: dict[int, Any] = {}
 
     def leads_to_module(self, value: object) -> bool:
-        return any(id(it) in self._parts for it in _reachable(value, _references))
+        return any(id(it) in self._parts for it in reachable(value, _references))
 
     def copy(self, companion: _Companion) -> tuple[nn.Module, _Companion]:
         tensors = [it for it in self._parts.values() if torch.is_tensor(it)]
         functions = [
             it
-            for it in _reachable([self._module, companion], _references)
+            for it in reachable([self._module, companion], _references)
             if isinstance(it, FunctionType) and self.leads_to_module(it)
         ]
         # `deepcopy` takes what it finds in the memo, so these are placed first and filled last.
@@ -137,7 +138,7 @@ class _Copier:
         twin.__kwdefaults__ = self._moved(function.__kwdefaults__)
 
 
-def _reachable(root: object, children: Callable[[Any], list[Any]]) -> Iterator[Any]:
+def reachable(root: object, children: Callable[[Any], list[Any]]) -> Iterator[Any]:
     seen: dict[int, Any] = {}  # holds the objects too, so that no id is used twice
     waiting = [root]
     while waiting:
@@ -164,11 +165,8 @@ def _contents(value: Any) -> list[Any]:
 def _references(value: Any) -> list[Any]:
     """The same, and what functions and hooks hold on to."""
     if isinstance(value, FunctionType):
-        held = [value.__defaults__, value.__kwdefaults__, *_globals_of(value).values()]
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):
-                held.append(cell.cell_contents)
-        return held
+        variables = *_globals_of(value).values(), *captured_variables(value).values()
+        return [value.__defaults__, value.__kwdefaults__, *variables]
     hooks = hooks_of(value) if isinstance(value, nn.Parameter) else []
     return [*_contents(value), *(hook for _, hook in hooks)]
 
@@ -184,7 +182,7 @@ def _is_mutable(value: object) -> bool:
 def _globals_of(function: FunctionType) -> dict[str, Any]:
     if function.__code__.co_filename.startswith(_LIBRARIES):  # which know of no user's model
         return {}
-    codes = _reachable(
+    codes = reachable(
         function.__code__, lambda code: [it for it in code.co_consts if isinstance(it, CodeType)]
     )
     names = {name for code in codes for name in code.co_names} & function.__globals__.keys()

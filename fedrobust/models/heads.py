@@ -14,14 +14,14 @@ from fedrobust.models.behaviour import perturb
 from fedrobust.models.copying import copied
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = "logits", "probabilities", "log-probabilities"
-AMOUNTS = "scores that are never negative"
+NON_NEGATIVE = "scores that are never negative"
 UNBOUNDED = 1000
 # From small enough that a deep network does not overflow, to enough to saturate any head.
 NOISE_SCALES = tuple(scale * (1 + draw / 8) for draw in range(6) for scale in (0.3, 3, 100, 1e4))
 TINY = 1e-30
 
 
-class Reach(NamedTuple):
+class OutputRange(NamedTuple):
     """The lowest and highest output that a model can give, whatever its weights."""
 
     low: float = -math.inf
@@ -57,7 +57,7 @@ def class_head(module: nn.Module, inputs: Tensor, training: bool) -> str | None:
         moved = _outputs(module, inputs, training, NOISE_SCALES[0])  # or it merely starts so
         if moved is not None and (moved.sum(1) - 1).abs().max() < 1e-5:
             return PROBABILITIES
-    low, high = output_reach(module, inputs, training, enough=1 if is_single else 0)
+    low, high = output_range(module, inputs, training, enough=1 if is_single else 0)
     if low >= 0 and high <= 1:
         return PROBABILITIES
     if is_single and not low < 0 < high:
@@ -65,45 +65,49 @@ def class_head(module: nn.Module, inputs: Tensor, training: bool) -> str | None:
             f"the model's one output stays between {low:g} and {high:g}, so it is neither a logit "
             "nor a probability; remove its last activation, or make that a sigmoid"
         )
-    return AMOUNTS if low >= 0 else LOGITS
+    return NON_NEGATIVE if low >= 0 else LOGITS
 
 
-def output_reach(
+def output_range(
     module: nn.Module, inputs: Tensor, training: bool, enough: float = UNBOUNDED
-) -> Reach:
+) -> OutputRange:
     """Try ever wilder weights, until the outputs have gone beyond `enough` on both sides."""
     low, high = math.inf, -math.inf
     for scale in NOISE_SCALES:
         outputs = _outputs(module, inputs, training, scale)
-        if outputs is not None and (finite := outputs[outputs.isfinite()]).numel():
+        if outputs is not None and outputs.isfinite().any():
+            finite = outputs[outputs.isfinite()]
             low, high = min(low, float(finite.min())), max(high, float(finite.max()))
         if low < -enough and high > enough:
-            return Reach()
+            return OutputRange()
     if low > high:
-        return Reach()
+        return OutputRange()
     if low == high:
         raise InputError(
             f"the model's output is {low:g} whatever its weights, as after a softmax over one value"
         )
-    return Reach(low if low > -UNBOUNDED else -math.inf, high if high < UNBOUNDED else math.inf)
+    return OutputRange(
+        low if low > -UNBOUNDED else -math.inf, high if high < UNBOUNDED else math.inf
+    )
 
 
-def reach_in_both_modes(module: nn.Module, inputs: Tensor) -> Reach:
+def range_in_both_modes(module: nn.Module, inputs: Tensor) -> OutputRange:
     """A model may clamp its predictions only in evaluation."""
-    trained, scored = (output_reach(module, inputs, training) for training in (True, False))
-    return Reach(max(trained.low, scored.low), min(trained.high, scored.high))
+    trained = output_range(module, inputs, training=True)
+    scored = output_range(module, inputs, training=False)
+    return OutputRange(max(trained.low, scored.low), min(trained.high, scored.high))
 
 
-def target_scaling(reach: Reach, lowest: float, highest: float, wanted: str) -> str:
-    """Scale a regression's target as far towards `wanted` as leaves it within the model's reach."""
-    if reach == Reach():
+def target_scaling(span: OutputRange, lowest: float, highest: float, wanted: str) -> str:
+    """Scale a regression's target as far towards `wanted` as leaves it in the model's range."""
+    if span == OutputRange():
         return wanted
-    is_positive = reach.high == math.inf and 0 <= reach.low < 0.01
-    # The reach is found by trying, so it may fall a little short.
+    is_positive = span.high == math.inf and 0 <= span.low < 0.01
+    # The range is found by trying, so it may fall a little short.
     slack = 0.05 * (highest - lowest)
-    if lowest < reach.low - slack or highest > reach.high + slack:
+    if lowest < span.low - slack or highest > span.high + slack:
         raise InputError(
-            f"the model's outputs stay between {reach.low:.3g} and {reach.high:.3g}, but the "
+            f"the model's outputs stay between {span.low:.3g} and {span.high:.3g}, but the "
             f"target runs from {lowest:g} to {highest:g}; remove the model's last activation"
         )
     return UNCENTRED if is_positive and wanted == STANDARDISED else NONE

@@ -68,7 +68,7 @@ class Loss:
         return torch.vmap(self.of_batch)(outputs[:, None], targets[:, None])
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Return 1 for each wrong class, or the absolute error of each amount."""
+        """Return 1 for each wrong class, or the absolute error of each regression target."""
         regression = targets.is_floating_point()
         miss = predictions(outputs, self.threshold, regression) - targets
         return miss.abs() if regression else (miss != 0).float()

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fedrobust._util.errors import first_line
 from fedrobust.errors import InputError
-from fedrobust.models.heads import AMOUNTS, LOGITS, PROBABILITIES
+from fedrobust.models.heads import LOGITS, NON_NEGATIVE, PROBABILITIES
 from fedrobust.models.loss import Loss
 
 MAX_CLASSES_PROBED = 256
@@ -61,15 +61,12 @@ def require_class_loss_fits(loss: Loss, head: str, shape: torch.Size, label: int
 
     if head == PROBABILITIES:
         sure = 0.01 + 0.98 * right
-        is_likelihood = (
-            isinstance(loss.function, nn.NLLLoss) or loss.function is functional.nll_loss
-        )
-        if is_likelihood:
+        if isinstance(loss.function, nn.NLLLoss) or loss.function is functional.nll_loss:
             raise InputError("NLLLoss takes log-probabilities: end the model with log_softmax")
         if _is_close(at(sure + 3), at(sure)) and at(5 * right) < at(sure):
             raise _mismatch(PROBABILITIES, LOGITS)
-    elif head in (LOGITS, AMOUNTS):
-        sure = 4 * right + (2.5 if head == AMOUNTS else -3)
+    elif head in (LOGITS, NON_NEGATIVE):
+        sure = 4 * right + (2.5 if head == NON_NEGATIVE else -3)
         if not (math.isfinite(at(sure)) and math.isfinite(at(sure - 2))):
             raise _mismatch(head, PROBABILITIES)
         if at(sure + 1000) < min(at(sure), 0) - 1:
@@ -111,7 +108,7 @@ def ignores_origin(loss: Loss, shape: torch.Size) -> bool:
     return all(_is_close(value, values[0]) for value in values)
 
 
-def require_amount_loss_fits(loss: Loss, shape: torch.Size, target: float, step: float) -> None:
+def require_regression_loss_fits(loss: Loss, shape: torch.Size, target: float, step: float) -> None:
     """The output is reported as the prediction, so the loss must be least near the target."""
     below, exact, above = (
         _value(loss, torch.full(shape, target + miss), torch.tensor(target))

@@ -10,18 +10,11 @@ from torch import Tensor, nn
 
 from fedrobust.data.scaling import NONE, STANDARDISED, UNCENTRED, ScalingKind
 from fedrobust.errors import InputError
-from fedrobust.models import heads
+from fedrobust.models import heads, loss_checks
 from fedrobust.models.behaviour import Behaviour, examine
 from fedrobust.models.checks import check_model, require_enough_outputs, require_plain_tensors
 from fedrobust.models.copying import copied_with
 from fedrobust.models.loss import Loss
-from fedrobust.models.loss_checks import (
-    ignored_labels,
-    ignores_origin,
-    require_amount_loss_fits,
-    require_class_loss_fits,
-    require_loss_runs,
-)
 from fedrobust.models.state import mark_as_changing
 
 
@@ -75,7 +68,7 @@ def _as_classifier(given: Match, sample: Sample, outputs: Tensor, built_in: bool
     module, width = given.module, outputs[0].numel()
     labels = np.flatnonzero(np.bincount(sample.labels)).tolist()
     trial = _after_a_pass(given, sample)
-    loss = replace(given.loss, ignored=ignored_labels(trial, width, labels))
+    loss = replace(given.loss, ignored=loss_checks.ignored_labels(trial, width, labels))
     counted = _counted_labels(loss, sample)
     require_enough_outputs(outputs, counted[-1] + 1)
 
@@ -85,8 +78,8 @@ def _as_classifier(given: Match, sample: Sample, outputs: Tensor, built_in: bool
         trained = heads.class_head(module, sample.inputs, training=True) or scored
     if not loss.is_default:
         valid = outputs.detach() if scored == trained else torch.full_like(outputs, 0.5)
-        require_loss_runs(trial, valid, torch.full((len(outputs),), counted[0]))
-        require_class_loss_fits(trial, trained, outputs.shape[1:], counted[-1])
+        loss_checks.require_loss_runs(trial, valid, torch.full((len(outputs),), counted[0]))
+        loss_checks.require_class_loss_fits(trial, trained, outputs.shape[1:], counted[-1])
         if trained == heads.PROBABILITIES != scored:
             raise InputError(
                 f"the model gives probabilities in training mode and {scored} in evaluation mode, "
@@ -103,17 +96,21 @@ def _as_classifier(given: Match, sample: Sample, outputs: Tensor, built_in: bool
 
 def _as_regression(given: Match, sample: Sample, outputs: Tensor, built_in: bool) -> Match:
     labels, shape, target = sample.labels, outputs.shape[1:], given.scaling.target
-    reach = heads.Reach() if built_in else heads.reach_in_both_modes(given.module, sample.inputs)
-    target = heads.target_scaling(reach, float(labels.min()), float(labels.max()), target)
+    span = heads.OutputRange()
+    if not built_in:
+        span = heads.range_in_both_modes(given.module, sample.inputs)
+    target = heads.target_scaling(span, float(labels.min()), float(labels.max()), target)
     if not given.loss.is_default:
         trial = _after_a_pass(given, sample)
-        require_loss_runs(trial, outputs, torch.tensor(np.resize(labels, len(outputs))))
-        if not ignores_origin(trial, shape):  # such as a relative error, or a count's likelihood
+        loss_checks.require_loss_runs(trial, outputs, torch.tensor(np.resize(labels, len(outputs))))
+        if not loss_checks.ignores_origin(trial, shape):  # a relative error, a count's likelihood
             target = UNCENTRED if target in (STANDARDISED, UNCENTRED) else NONE
             typical, spread = float(labels.mean(dtype=float)), float(labels.std(dtype=float))
             if target == UNCENTRED:
                 typical, spread = np.array([typical, spread]) / (np.hypot(typical, spread) or 1)
-            require_amount_loss_fits(trial, shape, float(typical), float(spread) / 2)
+            loss_checks.require_regression_loss_fits(
+                trial, shape, float(typical), float(spread) / 2
+            )
     return replace(given, scaling=given.scaling._replace(target=target))
 
 
@@ -128,6 +125,7 @@ def _after_a_pass(given: Match, sample: Sample) -> Loss:
 
 def _counted_labels(loss: Loss, sample: Sample) -> list[int]:
     labels = np.flatnonzero(np.bincount(sample.labels))
-    if not (counted := labels[loss.counts(labels)].tolist()):
+    counted = labels[loss.counts(labels)].tolist()
+    if not counted:
         raise InputError("the loss ignores every label that the data has")
     return counted

@@ -1,9 +1,8 @@
 """The reference networks."""
 
 import math
-from collections.abc import Callable
 
-from torch import Tensor, nn
+from torch import nn
 
 from fedrobust.errors import InputError
 
@@ -49,11 +48,3 @@ def mlp(shape: tuple[int, ...], outputs: int) -> nn.Module:
         nn.ReLU(),
         nn.Linear(200, outputs),
     )
-
-
-def initialized(model: nn.Module, scheme: Callable[[Tensor], object]) -> nn.Module:
-    """Draw the weights of every convolution and linear layer anew, by a function in `nn.init`."""
-    for layer in model.modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            scheme(layer.weight)
-    return model

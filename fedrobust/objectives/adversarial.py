@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fedrobust._util.errors import require_positive
 from fedrobust.models.loss import class_scores
-from fedrobust.objectives.attacks import Pgd, sign_ascent
+from fedrobust.objectives.attacks import Pgd
 from fedrobust.objectives.base import Batch, Objective, eval_mode
 
 # TRADES needs a nudge, because its divergence has no gradient at the clean input.
@@ -62,8 +62,7 @@ class FiniteMax(_Adversarial):
             aimed, right = class_scores(model(inputs)).gather(1, pairs).unbind(1)
             return aimed - right
 
-        clean = torch.cat([batch.inputs] * copies)
-        return sign_ascent(margins, clean, batch.pixels, self.epsilon, self.attack.size, self.steps)
+        return self.attack.ascend(margins, torch.cat([batch.inputs] * copies), batch.pixels)
 
 
 class PgdTraining(_Adversarial):
@@ -93,9 +92,9 @@ class Trades(_Adversarial):
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         with eval_mode(model):
             fixed = model(batch.inputs).detach()
-            limits = self.epsilon, self.attack.size, self.steps, min(NUDGE, self.epsilon)
-            inputs = sign_ascent(
-                lambda it: _divergence(fixed, model(it)), batch.inputs, batch.pixels, *limits
+            noise = min(NUDGE, self.epsilon)
+            inputs = self.attack.ascend(
+                lambda it: _divergence(fixed, model(it)), batch.inputs, batch.pixels, noise
             )
         clean = model(batch.inputs)
         drift = _divergence(clean, model(inputs)).mean()
@@ -103,5 +102,6 @@ class Trades(_Adversarial):
 
 
 def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
-    before, after = (class_scores(outputs).log_softmax(dim=1) for outputs in (clean, attacked))
+    before = class_scores(clean).log_softmax(dim=1)
+    after = class_scores(attacked).log_softmax(dim=1)
     return functional.kl_div(after, before, reduction="none", log_target=True).sum(dim=1)

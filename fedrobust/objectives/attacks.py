@@ -11,27 +11,6 @@ from fedrobust.minmax import project_box
 from fedrobust.objectives.base import Batch, eval_mode, input_gradient
 
 
-def sign_ascent(
-    score: Callable[[Tensor], Tensor],
-    clean: Tensor,
-    pixels: bool,
-    epsilon: float,
-    step_size: float,
-    steps: int,
-    noise: float = 0.0,
-) -> Tensor:
-    """Raise each example's score by signed steps, from a start up to `noise` away."""
-    low, high = clean - epsilon, clean + epsilon
-    if pixels:
-        low, high = project_box(low, 0, 1), project_box(high, 0, 1)
-    inputs = clean
-    if noise:
-        inputs = project_box(clean + noise * (2 * torch.rand_like(clean) - 1), low, high)
-    for _ in range(steps):
-        inputs = project_box(inputs + step_size * input_gradient(score, inputs).sign(), low, high)
-    return inputs
-
-
 @dataclass
 class Pgd:
     """Projected sign ascent on the loss: once from the clean input, and again for each restart.
@@ -54,7 +33,24 @@ class Pgd:
     def size(self) -> float:
         return 2.5 * self.epsilon / self.steps if self.step_size is None else self.step_size
 
+    def ascend(
+        self, score: Callable[[Tensor], Tensor], clean: Tensor, pixels: bool, noise: float = 0.0
+    ) -> Tensor:
+        """Raise each example's score by signed steps, from a start up to `noise` away."""
+        low, high = clean - self.epsilon, clean + self.epsilon
+        if pixels:
+            low, high = project_box(low, 0, 1), project_box(high, 0, 1)
+        inputs = clean
+        if noise:
+            inputs = project_box(clean + noise * (2 * torch.rand_like(clean) - 1), low, high)
+        for _ in range(self.steps):
+            direction = input_gradient(score, inputs).sign()
+            inputs = project_box(inputs + self.size * direction, low, high)
+        return inputs
+
     def perturbed(self, model: nn.Module, batch: Batch, at_random: bool = False) -> Tensor:
+        """Return the batch's inputs after one attack."""
+
         def losses(inputs: Tensor) -> Tensor:
             outputs = model(inputs)
             if outputs[0].numel() == 1 and not batch.targets.is_floating_point():
@@ -62,9 +58,8 @@ class Pgd:
                 return outputs.flatten() * (1 - 2 * batch.targets)
             return batch.loss.each(outputs, batch.targets)
 
-        limits = self.epsilon, self.size, self.steps, self.epsilon * at_random
         with eval_mode(model):
-            return sign_ascent(losses, batch.inputs, batch.pixels, *limits)
+            return self.ascend(losses, batch.inputs, batch.pixels, self.epsilon if at_random else 0)
 
     def errors(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return each example's worst error, over the clean input and every try."""

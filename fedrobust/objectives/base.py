@@ -28,6 +28,8 @@ class Batch:
 
 
 class Objective(ABC):
+    """What a user minimises on a batch. Only `__call__` is required."""
+
     def begin(self, shared: Tensor | None = None) -> None:  # noqa: B027
         """Prepare for another user, with whatever the server has worked out for this round."""
 
@@ -41,12 +43,9 @@ def eval_mode(model: nn.Module, batch_norm: bool = False) -> Iterator[None]:
     """Turn dropout off, and unless `batch_norm` is set, leave BatchNorm's statistics alone."""
     with ExitStack() as stack:
         for part in model.modules():
-            # cuDNN gives a recurrent layer's gradients in training mode only.
-            changes = (
-                {"training": True, "dropout": 0}
-                if isinstance(part, nn.RNNBase)
-                else {"training": False}
-            )
+            changes: dict[str, object] = {"training": False}
+            if isinstance(part, nn.RNNBase):  # cuDNN gives its gradients in training mode only
+                changes = {"training": True, "dropout": 0}
             if not (batch_norm and isinstance(part, nn.modules.batchnorm._BatchNorm)):
                 for name, value in changes.items():
                     stack.callback(setattr, part, name, getattr(part, name))

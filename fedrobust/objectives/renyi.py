@@ -28,7 +28,8 @@ def renyi_squared(counts: Tensor) -> Tensor:
     tensor(0.2500)
     """
     joint = counts / counts.sum()
-    classes, groups = (joint.sum(axis).clamp(min=SMALLEST_SHARE) for axis in (1, 0))
+    classes = joint.sum(dim=1).clamp(min=SMALLEST_SHARE)
+    groups = joint.sum(dim=0).clamp(min=SMALLEST_SHARE)
     independent = torch.outer(classes, groups)
     # Taking out the first singular pair, which is known, leaves the second on top.
     return torch.linalg.svdvals((joint - independent) / independent.sqrt())[0].square()
@@ -89,7 +90,8 @@ def parity(predictions: ArrayLike, groups: ArrayLike) -> dict[str, float]:
     >>> parity([1, 0, 0, 0, 1, 1, 0, 0], list("aaaabbbb"))
     {'p_percent': 50.0, 'parity_violation': 0.25}
     """
-    classes, members = (np.unique(it, return_inverse=True)[1] for it in (predictions, groups))
+    _, classes = np.unique(predictions, return_inverse=True)
+    _, members = np.unique(groups, return_inverse=True)
     counts = np.zeros((classes.max() + 1, members.max() + 1))
     np.add.at(counts, (classes, members), 1)
     rates = counts / counts.sum(axis=0)

@@ -57,22 +57,22 @@ class Wasserstein(Objective):
         self.multiplier = math.nan
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
-        slopes = _slopes(model, batch)
-        linear = slopes.flatten(1).square().sum(1).mean().sqrt().item() / (2 * self.radius)
+        gradients = _input_gradients(model, batch)
+        linear = gradients.flatten(1).square().sum(1).mean().sqrt().item() / (2 * self.radius)
         if not math.isfinite(linear + self._log_multiple):  # the model has diverged
             return math.nan * batch.loss.of_batch(model(batch.inputs), batch.targets)
         self.multiplier = max(linear * math.exp(self._log_multiple), SMALLEST_MULTIPLIER)
-        value, spent = self._estimate(model, batch, self.multiplier, slopes)
+        value, spent = self._estimate(model, batch, self.multiplier, gradients)
         # The dual's derivative in lambda is the part of the budget that is not spent.
         self._log_multiple += MULTIPLIER_RATE * min(spent / self.radius**2 - 1, 3)
         return value
 
     def dual(self, model: nn.Module, batch: Batch, multiplier: float) -> Tensor:
         """Estimate the dual at this lambda."""
-        return self._estimate(model, batch, multiplier, _slopes(model, batch))[0]
+        return self._estimate(model, batch, multiplier, _input_gradients(model, batch))[0]
 
     def _estimate(
-        self, model: nn.Module, batch: Batch, multiplier: float, slopes: Tensor
+        self, model: nn.Module, batch: Batch, multiplier: float, gradients: Tensor
     ) -> tuple[Tensor, float]:
         """Return the dual, and what the worst distribution spends of the budget.
 
@@ -87,27 +87,25 @@ class Wasserstein(Objective):
         spread = math.sqrt(tau / curvature)
         noise = clean.new_empty(self.samples, *clean.shape).normal_(std=spread)
         with eval_mode(model, batch_norm=True):  # or the adversary would also pick dropout's masks
-            outputs = model((clean + slopes / curvature + noise).flatten(0, 1))
+            outputs = model((clean + gradients / curvature + noise).flatten(0, 1))
         losses = batch.loss.each(outputs, batch.targets.repeat(self.samples)).view(len(noise), -1)
 
         # With the reweighting, the cost's square cancels, and no large terms are left to subtract.
-        slopes, noise = slopes.flatten(1), noise.flatten(2)
-        steepness, along = slopes.square().sum(1), torch.linalg.vecdot(noise, slopes)
-        gains = losses - along - steepness / (2 * curvature)
+        gradients, noise = gradients.flatten(1), noise.flatten(2)
+        squared_norms, along = gradients.square().sum(1), torch.linalg.vecdot(noise, gradients)
+        gains = losses - along - squared_norms / (2 * curvature)
         constant = size / 2 * math.log(spread**2 / variance) - math.log(self.samples)
         top = gains.detach().amax(dim=0)
         soft_maxima = top + tau * (((gains - top) / tau).logsumexp(dim=0) + constant)
         with torch.no_grad():
-            costs = (steepness / curvature + 2 * along) / curvature + torch.linalg.vecdot(
-                noise, noise
-            )
+            costs = (squared_norms / curvature + 2 * along) / curvature
+            costs = costs + torch.linalg.vecdot(noise, noise)
             divergences = (losses - multiplier * costs - soft_maxima) / tau
-            spent = (((gains - top) / tau).softmax(dim=0) * (costs + self.delta * divergences)).sum(
-                0
-            )
+            weights = ((gains - top) / tau).softmax(dim=0)
+            spent = (weights * (costs + self.delta * divergences)).sum(dim=0)
         return multiplier * self.radius**2 + soft_maxima.mean(), spent.mean().item()
 
 
-def _slopes(model: nn.Module, batch: Batch) -> Tensor:
+def _input_gradients(model: nn.Module, batch: Batch) -> Tensor:
     with eval_mode(model):
         return input_gradient(lambda it: batch.loss.each(model(it), batch.targets), batch.inputs)

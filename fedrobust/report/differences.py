@@ -13,7 +13,7 @@ CONFIDENCE = 0.95
 
 
 class Difference(NamedTuple):
-    """`interval` is None where the seeds cannot tell how large luck is."""
+    """`interval` is None where the seeds cannot tell how large the noise is."""
 
     estimate: float
     interval: tuple[float, float] | None
@@ -30,9 +30,9 @@ def paired_difference(baseline: ArrayLike, ours: ArrayLike) -> Difference:
     gaps = np.where(np.abs(gaps) <= rounding, 0, gaps)
     seeds, estimate = len(gaps), float(gaps.mean())
     # Error rates are discrete, so a few seeds can agree exactly by chance, and t is then infinite.
-    # Only their signs count, which luck makes equal with this probability.
+    # Only their signs count, which chance makes equal with this probability.
     tied = estimate != 0 and np.ptp(gaps) <= rounding
     if seeds == 1 or (tied and 0.5 ** (seeds - 1) > 1 - CONFIDENCE):
         return Difference(estimate, None)
-    reach = stdtrit(seeds - 1, (1 + CONFIDENCE) / 2) * gaps.std(ddof=1) / math.sqrt(seeds)
-    return Difference(estimate, (estimate - reach, estimate + reach))
+    margin = stdtrit(seeds - 1, (1 + CONFIDENCE) / 2) * gaps.std(ddof=1) / math.sqrt(seeds)
+    return Difference(estimate, (estimate - margin, estimate + margin))

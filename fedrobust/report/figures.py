@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 from numpy.typing import NDArray
 
-from fedrobust._util.plots import PLATE, colour, labelled, name_panel, panel_grid, shortened
+from fedrobust._util.plots import colour, corner_note, labelled, name_panel, panel_grid, shortened
+from fedrobust.metrics.summary import HEADINGS
 from fedrobust.report.study import Study
 from fedrobust.report.tables import worst_users
 from fedrobust.results.histogram import histogram
@@ -51,19 +52,15 @@ def rounds(study: Study) -> Figure | None:
         for panel, key in zip(panels, ("mean", "p90"), strict=True):
             by_round = defaultdict(list)
             for run in runs.values():
-                for side in ("validation", "test"):
-                    column = run.history.get(f"{side}_{key}_error", np.empty(0))
+                for split in ("validation", "test"):
+                    column = run.history.get(f"{split}_{key}_error", np.empty(0))
                     for row in np.flatnonzero(np.isfinite(column)):
                         by_round[row + 1].append(study.unit.scale * column[row])
-                        panel.set(xlabel="round", ylabel=f"{key} {side} {study.unit.name}")
+                        panel.set(xlabel="round", ylabel=f"{key} {split} {study.unit.name}")
             if points := sorted((number, np.mean(values)) for number, values in by_round.items()):
                 dots: Any = {"marker": "."} if len(points) < 30 else {}
-                panel.plot(
-                    *zip(*points, strict=True),
-                    label=name if key == "mean" else "",
-                    **_line(index),
-                    **dots,
-                )
+                label = name if key == "mean" else ""
+                panel.plot(*zip(*points, strict=True), label=label, **_line(index), **dots)
             panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     return _with_legend(figure) if panels[0].lines else None
 
@@ -71,23 +68,21 @@ def rounds(study: Study) -> Figure | None:
 def tradeoff(study: Study) -> Figure:
     """Lower left is better. Lines join one rule's values of a parameter."""
     figure, panels = _side_by_side(study)
-    for panel, key, label in zip(
-        panels, ("p90", "worst_decile"), ("p90", "worst 10%"), strict=True
-    ):
+    for panel, key in zip(panels, ("p90_error", "worst_decile_error"), strict=True):
         families = defaultdict(list)
         for index, name in enumerate(study.runs):
-            x, y = (study.unit.scale * study.values(name, f"{it}_error") for it in ("mean", key))
+            x = study.unit.scale * study.values(name, "mean_error")
+            y = study.unit.scale * study.values(name, key)
             spread = {"xerr": x.std(ddof=1), "yerr": y.std(ddof=1)} if len(x) > 1 else {}
             style: Any = {"color": colour(index), "elinewidth": 0.8, **spread}
             marker = MARKERS[index % len(MARKERS)]
-            panel.errorbar(
-                x.mean(), y.mean(), fmt=marker, label=name if key == "p90" else "", **style
-            )
+            label = name if key == "p90_error" else ""
+            panel.errorbar(x.mean(), y.mean(), fmt=marker, label=label, **style)
             if last := re.fullmatch(r"(.*=)(-?\d*\.?\d+(e-?\d+)?)", name):
                 families[last[1]].append((float(last[2]), x.mean(), y.mean()))
         for points in families.values():
             panel.plot(*np.array(sorted(points)).T[1:], color="0.6", linewidth=0.8, zorder=0)
-        panel.set(xlabel=f"mean {study.unit.name}", ylabel=f"{label} {study.unit.name}")
+        panel.set(xlabel=f"mean {study.unit.name}", ylabel=f"{HEADINGS[key]} {study.unit.name}")
     return _with_legend(figure)
 
 
@@ -105,7 +100,7 @@ def gains(study: Study) -> Figure | None:
         panel.axhline(0, color="0.15", linewidth=0.8)
         name_panel(panel, name, index, 84 // min(len(names), 3))
         shares = f"{(after < before).mean():.0%} gain\n{(after > before).mean():.0%} lose"
-        panel.annotate(shares, (1, 1), xycoords="axes fraction", ha="right", va="top", bbox=PLATE)
+        corner_note(panel, shares)
     return labelled(figure, f"{study.unit.name} under {shortened(study.baseline, 40)}", "change")
 
 
@@ -116,12 +111,10 @@ def sizes(study: Study) -> Figure:
         size, error = study.pooled(name, "sizes"), study.unit.scale * study.pooled(name, "errors")
         groups = _groups(size)
         middles = [np.median(size[group]) for group in groups]
-        panels[0].plot(
-            middles, [error[it].mean() for it in groups], ".", label=name, **_line(index)
-        )
-        panels[1].plot(
-            middles, [np.percentile(error[it], 90) for it in groups], ".", **_line(index)
-        )
+        means = [error[group].mean() for group in groups]
+        tails = [np.percentile(error[group], 90) for group in groups]
+        panels[0].plot(middles, means, ".", label=name, **_line(index))
+        panels[1].plot(middles, tails, ".", **_line(index))
     for panel, key in zip(panels, ("mean", "p90"), strict=True):
         panel.set(xlabel="examples of a test user", ylabel=f"{key} {study.unit.name}")
         _log_if_wide(panel, study.first.sizes)
@@ -136,30 +129,21 @@ def weights(study: Study) -> Figure | None:
     figure, panels = panel_grid(len(names), min(len(names), 3), 2.3)
     for panel, name in zip(panels, names, strict=True):
         tally, index = next(iter(study.runs[name].values())).weights, list(study.runs).index(name)
-        size, drawn, weight = (
-            tally[key][tally["rounds"] > 0] for key in ("examples", "rounds", "weight")
-        )
+        seen = tally["rounds"] > 0
+        size, drawn, weight = tally["examples"][seen], tally["rounds"][seen], tally["weight"][seen]
         weight = weight / drawn * drawn.sum() / weight.sum()
         _dots(panel, size, weight, index)
         _log_if_wide(panel, size)
         name_panel(panel, name, index, 84 // min(len(names), 3))
         top = np.sort(weight)[-math.ceil(len(weight) / 10) :].sum() / weight.sum()
-        panel.annotate(
-            f"top tenth: {top:.0%}",
-            (1, 1),
-            xycoords="axes fraction",
-            ha="right",
-            va="top",
-            bbox=PLATE,
-        )
+        corner_note(panel, f"top tenth: {top:.0%}")
     return labelled(figure, "examples of a training user", "relative weight")
 
 
 def images(study: Study) -> Figure | None:
     """Some examples of each of the worst-served users."""
-    users = [
-        user for user in study.first.users[worst_users(study)].tolist() if user in study.images
-    ]
+    worst = study.first.users[worst_users(study)].tolist()
+    users = [user for user in worst if user in study.images]
     if not users:
         return None
     figure, panels = panel_grid(len(users), 1, 0.55, share=False)
@@ -200,11 +184,8 @@ def _with_legend(figure: Figure) -> Figure:
 def _dots(panel: Axes, x: NDArray[Any], y: NDArray[Any], index: int) -> None:
     shown = np.random.default_rng(0).permutation(len(x))[:MAX_DOTS]
     few = len(x) < 100
-    style: Any = {
-        "color": colour(index),
-        "alpha": 0.9 if few else 0.3,
-        "markersize": 7 if few else 4,
-    }
+    style: Any = {"alpha": 0.9, "markersize": 7} if few else {"alpha": 0.3, "markersize": 4}
+    style["color"] = colour(index)
     panel.plot(x[shown], y[shown], ".", markeredgewidth=0, rasterized=not few, **style)
 
 
@@ -222,8 +203,5 @@ def _log_if_wide(panel: Axes, values: NDArray[Any]) -> None:
 
 
 def _line(index: int) -> dict[str, Any]:
-    return {
-        "color": colour(index),
-        "linestyle": ("-", "--", ":")[index // 6 % 3],
-        "linewidth": 1.3,
-    }
+    linestyle = ("-", "--", ":")[index // 6 % 3]
+    return {"color": colour(index), "linestyle": linestyle, "linewidth": 1.3}

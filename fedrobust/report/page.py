@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 from matplotlib import rc_context
 
-from fedrobust._util.files import atomic_write
+from fedrobust._util.files import write_bytes
 from fedrobust._util.plots import STYLE, rendered
 from fedrobust.errors import WriteError
 from fedrobust.report.figures import FIGURES
@@ -25,27 +25,28 @@ def write_report(study: Study, out: Path, parts: bool = False) -> None:
     for name, (title, draw) in FIGURES.items():
         for kind in ("png", "svg"):
             _remove(out / f"figures/{name}.{kind}")
-        if (figure := draw(drawn)) is None:
+        figure = draw(drawn)
+        if figure is None:
             continue
         picture = rendered(figure, "png")
         figures.append((title, draw.__doc__, base64.b64encode(picture).decode()))
         if name == "histograms":
-            _write(out / "histogram.png", picture)
+            write_bytes(out / "histogram.png", picture)
         if parts:
-            _write(out / f"figures/{name}.png", picture)
-            _write(out / f"figures/{name}.svg", rendered(figure, "svg"))
+            write_bytes(out / f"figures/{name}.png", picture)
+            write_bytes(out / f"figures/{name}.svg", rendered(figure, "svg"))
     if parts:
         # In the first table's note, so that they go wherever it is pasted.
         note = " ".join([tables[0].note, *(f"{line}." for line in cautions)])
         exported = [tables[0]._replace(note=note), *tables[1:]]
-        _write(out / "tables.md", "\n".join(it.markdown() for it in exported).encode())
-        _write(out / "tables.tex", "\n".join(it.latex() for it in exported).encode())
+        write_bytes(out / "tables.md", "\n".join(it.markdown() for it in exported).encode())
+        write_bytes(out / "tables.tex", "\n".join(it.latex() for it in exported).encode())
     template = Environment(loader=PackageLoader(__package__, "."), autoescape=True)
     facts = {"study": study, "drawn": len(drawn.runs), "tables": tables, "figures": figures}
     page = template.get_template("page.html.jinja").render(
         facts, cautions=cautions, settings=_settings(study)
     )
-    _write(out / "report.html", page.encode())
+    write_bytes(out / "report.html", page.encode())
 
 
 def _most_telling(study: Study) -> Study:
@@ -77,8 +78,3 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
     except OSError as error:
         raise WriteError(f"cannot remove {path}: {error.strerror}") from error
-
-
-def _write(path: Path, content: bytes) -> None:
-    with atomic_write(path) as scratch:
-        scratch.write_bytes(content)

@@ -1,5 +1,6 @@
 """Keeps a few images of the worst-served users in the run folder, for the report."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def save_worst_images(data: Federation | None, results: Iterable[Result], folder
     picks = [np.linspace(0, size - 1, min(size, IMAGES_PER_USER)) for size in data.sizes[users]]
     owners = np.repeat(users, [len(part) for part in picks])
     rows = data.offsets[owners] + np.concatenate(picks).astype(np.int64)
-    stride = -(-max(shape[1:]) // LARGEST_SIDE)
+    stride = math.ceil(max(shape[1:]) / LARGEST_SIDE)
     with atomic_write(folder / IMAGES) as scratch:
         np.savez(
             scratch,

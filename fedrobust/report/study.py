@@ -63,13 +63,11 @@ class Study:
 
     def baseline_for(self, strategy: str) -> str:
         """Return another FedAvg that has the same settings, or else the baseline."""
-        settings = {
-            it: self.summary(it)["settings"] | {"seed": 0} for it in (strategy, *self._fedavgs)
-        }
-        alike = (
-            it for it in self._fedavgs if it != strategy and settings[it] == settings[strategy]
-        )
-        return next(alike, self.baseline)
+        settings = self.summary(strategy)["settings"] | {"seed": 0}
+        for name in self._fedavgs:
+            if name != strategy and self.summary(name)["settings"] | {"seed": 0} == settings:
+                return name
+        return self.baseline
 
     def summary(self, strategy: str) -> dict[str, Any]:
         return next(iter(self.runs[strategy].values())).summary
@@ -162,18 +160,19 @@ def _images(path: Path, dataset: str) -> dict[str, NDArray[np.uint8]]:
 
 def _records(folder: Path, runs: list[dict[str, Any]]) -> Iterable[Record]:
     rows: dict[tuple[str, int], list[list[str]]] = defaultdict(list)
+    path = folder / "users.csv"
     if runs:
-        with reading(path := folder / "users.csv"), path.open(encoding="utf-8", newline="") as file:
+        with reading(path), path.open(encoding="utf-8", newline="") as file:
             for strategy, seed, user, split, examples, _, error, *_ in csv.reader(file):
                 if split == TEST:
                     rows[unescaped(strategy), int(seed)].append([unescaped(user), examples, error])
     for run in runs:
-        if (key := (run["strategy"], run["seed"])) not in rows:
-            raise InputError(f"{folder / 'users.csv'} has no test users of {key[0]}, seed {key[1]}")
-        users, sizes, errors = zip(*rows[key], strict=True)
-        history, weights = (
-            _numbers(folder / run["folder"] / f"{it}.csv") for it in ("history", "weights")
-        )
+        strategy, seed = run["strategy"], run["seed"]
+        if (strategy, seed) not in rows:
+            raise InputError(f"{path} has no test users of {strategy}, seed {seed}")
+        users, sizes, errors = zip(*rows[strategy, seed], strict=True)
+        history = _numbers(folder / run["folder"] / "history.csv")
+        weights = _numbers(folder / run["folder"] / "weights.csv")
         scores = np.array(errors, float)
         summary = run | {"worst_error": scores.max()}
         yield Record(summary, np.array(users), np.array(sizes, int), scores, history, weights)

@@ -117,10 +117,11 @@ def assessment_tables(study: Study) -> list[Table]:
 
 def differences_table(study: Study) -> Table:
     compared, rows = COMPARED_AMONG_FEW if study.has_few_users else COMPARED, []
-    most_seeds = 0
+    max_seeds = 0
     for name in study.runs:
         against = study.baseline_for(name)
-        if name != study.baseline and (pairs := study.pairs(name, against)):
+        pairs = study.pairs(name, against)
+        if name != study.baseline and pairs:
             cells = []
             for key in compared:
                 before, after = np.array([[run.summary[key] for run in it] for it in pairs]).T
@@ -129,9 +130,9 @@ def differences_table(study: Study) -> Table:
             shares = f"{(changes < 0).mean():.0%} / {(changes > 0).mean():.0%}"
             label = name if against == study.baseline else f"{name} (from {against})"
             rows.append([label, str(len(pairs)), *cells, shares])
-            most_seeds = max(most_seeds, len(pairs))
+            max_seeds = max(max_seeds, len(pairs))
     note = "Negative is better. One seed cannot tell a difference from luck: run three or more."
-    if most_seeds > 1:
+    if max_seeds > 1:
         note = (
             "Negative is better. Brackets hold paired 95% confidence intervals, by Student's t "
             "over seeds, not corrected for the number of comparisons; a difference whose interval "
@@ -156,12 +157,8 @@ def worst_users_table(study: Study) -> Table:
     if by_site := (first.summary.get("constant") or {}).get("errors"):
         rows.append([CONSTANT, *(study.unit(by_site[user]) for user in first.users[worst])])
     note = f"The test users whom {study.baseline} serves worst in seed {first.summary['seed']}."
-    return Table(
-        f"The worst-served users: {study.unit.name}",
-        note + _constant_note(study),
-        ["user", *first.users[worst].tolist()],
-        rows,
-    )
+    title = f"The worst-served users: {study.unit.name}"
+    return Table(title, note + _constant_note(study), ["user", *first.users[worst].tolist()], rows)
 
 
 def _statistics_table(study: Study, title: str, note: str, columns: Columns, *place: str) -> Table:
@@ -171,7 +168,8 @@ def _statistics_table(study: Study, title: str, note: str, columns: Columns, *pl
 
 
 def _constant_note(study: Study) -> str:
-    if not (found := constants({study.baseline: study.summaries[study.baseline]})):
+    found = constants({study.baseline: study.summaries[study.baseline]})
+    if not found:
         return ""
     mean = np.mean([it["mean_error"] for it in found[CONSTANT]])
     return f" Over all test users, a {CONSTANT}'s {study.unit.name} is {study.unit(mean)}."

@@ -1,1 +1,1 @@
-"""What a run leaves behind: statistics, the run folder, the table and the histogram."""
+"""What a run leaves behind: its `result` and `predictor`, its `checkpoint` and its `folder`."""

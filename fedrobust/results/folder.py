@@ -10,7 +10,7 @@ import torch
 from filelock import FileLock, Timeout
 from safetensors.torch import save
 
-from fedrobust._util.files import SCRATCH_PREFIX, atomic_write, read_json, write_json
+from fedrobust._util.files import SCRATCH_PREFIX, read_json, write_bytes, write_json
 from fedrobust.errors import InputError
 from fedrobust.results.checkpoint import (
     FORMAT,
@@ -24,14 +24,8 @@ from fedrobust.results.csv_files import write_csv
 from fedrobust.results.result import Result
 from fedrobust.results.resume import Config, merged
 
-CONFIG, CHECKPOINT, LOCK, RUNS, LOGS = (
-    "config.json",
-    "checkpoint.npz",
-    "lock",
-    "runs",
-    "tensorboard",
-)
-HISTORY = "history.csv"
+CONFIG, CHECKPOINT, HISTORY, LOCK = "config.json", "checkpoint.npz", "history.csv", "lock"
+RUNS, LOGS = "runs", "tensorboard"
 _OURS = (CONFIG, RUNS, LOGS, "summary.json", "users.csv", "histogram.png", "report.html")
 
 
@@ -64,8 +58,7 @@ class RunFiles:
         }
         scaling = {key: torch.from_numpy(value) for key, value in result.scaling._asdict().items()}
         for name, tensors in (("model", model), ("scaling", scaling)):
-            with atomic_write(self.path / f"{name}.safetensors") as scratch:
-                scratch.write_bytes(save(tensors, {"dataset": dataset}))
+            write_bytes(self.path / f"{name}.safetensors", save(tensors, {"dataset": dataset}))
         interface = {"dataset": dataset, "interface": asdict(result.signature)}
         interface["sample_outputs"] = result.sample_outputs()
         write_json(self.path / "interface.json", interface)
@@ -128,7 +121,8 @@ class RunFolder:
     def saved_names(self, runs: list[Config]) -> dict[str, str]:
         """Find the strategies that the folder holds under another name, as after a file's move."""
         saved = (self.begun or {}).get("runs", [])
-        wanted, known = ({run["strategy"]: run for run in each} for each in (runs, saved))
+        wanted = {run["strategy"]: run for run in runs}
+        known = {run["strategy"]: run for run in saved}
         names: dict[str, str] = {}
         for old in (run for name, run in known.items() if name not in wanted):
             for name, new in wanted.items():
@@ -146,17 +140,15 @@ class RunFolder:
             saved = read_json(self.path / CONFIG)
             require_format(self.path, saved.get("format"))
             begun = (RunFiles(self.path, run["folder"], 0) for run in saved["runs"])
-            done = {it.name: rounds for it in begun if (rounds := it.rounds_done()) is not None}
+            progress = {files.name: files.rounds_done() for files in begun}
+            done = {name: rounds for name, rounds in progress.items() if rounds is not None}
             try:
                 config = merged(saved, config, done)
             except InputError as error:
                 raise InputError(f"cannot resume {self.path}: {error}") from None
         new = [run for run in config["runs"] if "folder" not in run]
-        taken = [
-            int(found[0])
-            for it in self.path.glob(f"{RUNS}/*")
-            if (found := re.match(r"\d+", it.name))
-        ]
+        numbered = (re.match(r"\d+", path.name) for path in self.path.glob(f"{RUNS}/*"))
+        taken = [int(match[0]) for match in numbered if match]
         for number, run in enumerate(new, max(taken, default=0) + 1):
             strategy = re.sub(r"[^A-Za-z0-9.]+", "-", run["strategy"])[-60:].strip("-")
             run["folder"] = f"{RUNS}/{number:02}-{strategy}-seed{run['seed']}"
@@ -188,8 +180,6 @@ class RunFolder:
 
 
 def _is_same_method(old: Config, new: Config) -> bool:
-    return all(new["rule"].get(key) == value for key, value in old["rule"].items()) and all(
-        new["settings"].get(key) == value
-        for key, value in old["settings"].items()
-        if key not in ("seed", "rounds")
-    )
+    same_rule = all(new["rule"].get(key) == value for key, value in old["rule"].items())
+    keys = old["settings"].keys() - {"seed", "rounds"}
+    return same_rule and all(new["settings"].get(key) == old["settings"][key] for key in keys)

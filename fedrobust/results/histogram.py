@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from fedrobust._util.plots import PLATE, colour, labelled, name_panel, panel_grid
+from fedrobust._util.plots import colour, corner_note, labelled, name_panel, panel_grid
 from fedrobust.results.units import Unit
 from fedrobust.settings import FEW_USERS
 
@@ -35,7 +35,7 @@ def histogram(
             panel.axvline(unit.scale * values[label], color="0.15", linestyle="--", linewidth=1.1)
         name_panel(panel, name, index, 84 // columns)
         numbers = "\n".join(f"{label} {unit(value)}" for label, value in values.items())
-        panel.annotate(numbers, (1, 1), xycoords="axes fraction", ha="right", va="top", bbox=PLATE)
+        corner_note(panel, numbers)
         panel.yaxis.set_major_locator(MaxNLocator(3, integer=True))
     panels[0].set_xlim(0, 1.15 * largest)
     title = f"{dataset}: {users:,} test users"

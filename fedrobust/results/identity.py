@@ -8,9 +8,8 @@ from torch import nn
 from fedrobust._util.code_fingerprints import code_fingerprint
 from fedrobust._util.fingerprints import fingerprint
 from fedrobust.data.federation import Federation
-from fedrobust.models.building import Model, factory_of, name_of, seeded_initialization
+from fedrobust.models.building import Model, factory_of, is_built_in, name_of, seeded_initialization
 from fedrobust.models.loss import LossFunction
-from fedrobust.settings import MODELS
 
 
 def identity(
@@ -18,15 +17,15 @@ def identity(
 ) -> dict[str, Any]:
     """`model` is what the user gave, and `module` is what it builds with seed 0."""
     layers = re.sub(r"0x[0-9a-f]+", "", repr(module))
-    is_built_in = name_of(model) in MODELS
+    built_in = is_built_in(model)
     return {
         "dataset": data.name,
         "data_fingerprint": data.fingerprint,
         "model": name_of(model),
         # A reference network's follows from the seed, but its last bits vary with the processor.
-        "initial_model": None if is_built_in else fingerprint([layers, module.state_dict()]),
+        "initial_model": None if built_in else fingerprint([layers, module.state_dict()]),
         "loss": loss and f"{name_of(loss)} {fingerprint(loss)}",
-        "model_code": None if is_built_in else model_code(model, module),
+        "model_code": None if built_in else model_code(model, module),
         "loss_code": code_fingerprint(loss),
     }
 

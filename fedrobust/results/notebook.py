@@ -19,11 +19,8 @@ from fedrobust.settings import FEW_USERS
 def as_html(
     summaries: Sequence[rows.Summary], errors: rows.Errors, failures: Sequence[Failure]
 ) -> str:
-    runs, unit, dataset = (
-        rows.by_strategy(summaries),
-        Unit.of(summaries[0]),
-        summaries[0]["dataset"],
-    )
+    runs = rows.by_strategy(summaries)
+    unit, dataset = Unit.of(summaries[0]), summaries[0]["dataset"]
     users = len(next(iter(errors.values()))[0])
     if users < FEW_USERS:
         head, lines = rows.site_rows(runs, errors, unit)

@@ -61,15 +61,16 @@ class Predictor:
     signature: ModelSignature
 
     def predict(self, raw: Any) -> NDArray[Any]:
-        """Return each example's class, by its name in a table, or its amount in the data's units.
+        """Return each example's class, by its name in a table, or its target in the data's units.
 
         Args:
             raw: For a table, a file, a data frame, columns by name, or a list of dicts. Otherwise
                 an array with one example a row.
         """
-        signature, (unit, origin) = self.signature, self.scaling.target
+        signature = self.signature
         answers = predictions(self.outputs(raw), signature.threshold, not signature.classes).numpy()
         if not signature.classes:
+            unit, origin = self.scaling.target
             return answers * unit + origin
         return np.array(signature.schema.classes)[answers] if signature.schema else answers
 

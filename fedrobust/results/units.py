@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 
 class Unit(NamedTuple):
-    """How errors are shown: rates as percentages, and amounts as they are."""
+    """How errors are shown: rates as percentages, and a regression's as they are."""
 
     name: str
     scale: float

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +18,7 @@ from fedrobust.errors import FedrobustError, InputError
 from fedrobust.runtime.cluster import local_code_by_value
 from fedrobust.runtime.gpus import local_gpus
 from fedrobust.runtime.local_cluster import home_variables, local_cluster
-from fedrobust.runtime.placement import Placement, resolve_device
+from fedrobust.runtime.placement import Placement, free_resources, resolve_device
 from fedrobust.runtime.sharing import shared_on_this_machine
 from fedrobust.runtime.workers import HandlerFactory, WorkersKilledError
 
@@ -30,10 +29,8 @@ MAX_DEATHS = 3
 
 class _Actor:
     def __init__(self, factory: HandlerFactory, shared: Any, home: str | None, device: str) -> None:
-        if home:
-            os.environ.update(
-                home_variables(home)
-            )  # compiled kernels are cached under the real one
+        if home:  # compiled kernels are cached under the real one
+            os.environ.update(home_variables(home))
         resolve_device(device)  # the driver cannot try another machine's card
         torch.set_num_threads(1)
         self._handler = factory(shared)
@@ -70,7 +67,8 @@ class RayWorkers:
             while queue and self._idle:
                 actor, request = self._idle.popleft(), queue.popleft()
                 self._busy[actor.handle.remote(request)] = actor, request
-            if (event := self._next_event()) in self._starting:
+            event = self._next_event()
+            if event in self._starting:
                 self._admit(event)
                 continue
             actor, request = self._busy.pop(event)
@@ -158,13 +156,8 @@ def ray_workers(placement: Placement, factory: HandlerFactory, shared: Any) -> I
 
 def _free_gpus(placement: Placement) -> int:
     """Refuse what Ray would leave pending for ever."""
-    # An earlier run's actors take a moment to give their share back.
-    deadline = time.monotonic() + SECONDS_TO_FREE_RESOURCES
-    while True:
-        free = ray.available_resources()
-        cpus, gpus = int(free.get("CPU", 0)), int(free.get("GPU", 0))
-        if cpus >= placement.workers and (gpus or placement.device != "cuda"):
-            return gpus
-        if time.monotonic() > deadline:
-            raise InputError(f"cannot place {placement}: only {cpus} CPUs and {gpus} GPUs are free")
-        time.sleep(0.1)
+    wanted_gpus = 1 if placement.device == "cuda" else 0
+    cpus, gpus = free_resources(placement.workers, wanted_gpus, SECONDS_TO_FREE_RESOURCES)
+    if cpus < placement.workers or gpus < wanted_gpus:
+        raise InputError(f"cannot place {placement}: only {cpus} CPUs and {gpus} GPUs are free")
+    return gpus

@@ -31,10 +31,7 @@ def joined_cluster(address: str) -> Iterator[None]:
         )
     if address != "auto":
         _require_listener(address)
-    code = {
-        "py_modules": [str(PACKAGE)],
-        "excludes": ["__pycache__"],
-    }
+    code = {"py_modules": [str(PACKAGE)], "excludes": ["__pycache__"]}
     # Ray refuses a key that both a job and its driver set, unless the driver's may replace it.
     theirs = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
     code = {key: [*(theirs.get(key) or ()), *ours] for key, ours in code.items()}

@@ -22,7 +22,8 @@ def local_gpus() -> Gpus:
     for index in range(count):
         try:
             # One card of each kind, since a trial holds memory on it until the process ends.
-            if (kind := torch.cuda.get_device_capability(index)) not in tried:
+            kind = torch.cuda.get_device_capability(index)
+            if kind not in tried:
                 torch.ones(1, device=f"cuda:{index}").add(1).item()
                 tried.add(kind)
         except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:

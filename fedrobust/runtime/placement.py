@@ -108,9 +108,8 @@ def ray_is_connected() -> bool:
 
 def usable_cores() -> int:
     """Count the cores that this process may run on, within a container's quota."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # no such file, or a quota of "max"
         quota, period = map(int, CPU_QUOTA.read_text().split())
         cores = min(cores, math.ceil(quota / period))
@@ -150,7 +149,7 @@ def place(device: str, workers: int | None, job: JobSize, on_cluster: bool = Fal
     """Fill in what was left open: Ray for a large job or on a cluster, else this process."""
     cores, gpus, machines = resources(device)
     if on_cluster and workers is None:
-        cores, free_gpus = _free_share()
+        cores, free_gpus = free_resources(cores, gpus, SECONDS_TO_LET_GO)
         gpus = min(gpus, free_gpus)
     on_gpu = gpus and device != "cpu"
     # With fewer users each, workers would mostly wait for the largest.
@@ -202,16 +201,14 @@ def place_actors(device: str, workers: int) -> Placement:
     return placement
 
 
-def _free_share() -> tuple[int, int]:
-    """Count what others leave of a cluster, once a job that has just ended has let go."""
-    ray, deadline = sys.modules["ray"], time.monotonic() + SECONDS_TO_LET_GO
+def free_resources(cpus: int, gpus: int, seconds: float) -> tuple[int, int]:
+    """Count Ray's free CPUs and GPUs, waiting for this many: a job that ends is slow to let go."""
+    deadline = time.monotonic() + seconds
     while True:
-        free, total = (
-            (int(amounts.get("CPU", 0)), int(amounts.get("GPU", 0)))
-            for amounts in (ray.available_resources(), ray.cluster_resources())
-        )
-        if free == total or time.monotonic() > deadline:
-            return free
+        free = sys.modules["ray"].available_resources()
+        free_cpus, free_gpus = int(free.get("CPU", 0)), int(free.get("GPU", 0))
+        if (free_cpus >= cpus and free_gpus >= gpus) or time.monotonic() > deadline:
+            return free_cpus, free_gpus
         time.sleep(0.1)
 
 

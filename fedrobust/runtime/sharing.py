@@ -1,6 +1,7 @@
 """One copy of a large federation for the driver and all its local workers together."""
 
 import copy
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import numpy as np
 from fedrobust.data.federation import Federation
 
 MIN_BYTES = 32 << 20
+ALIGNMENT = 64
 _Layout = dict[str, tuple[str, int, tuple[int, ...]]]
 
 
@@ -30,7 +32,8 @@ def shared_on_this_machine(shared: Any) -> Iterator[Any]:
         layout: _Layout = {}
         for name in ("labels", "features"):
             array = getattr(shared, name)
-            layout[name] = array.dtype.str, file.seek(-(-file.tell() // 64) * 64), array.shape
+            offset = file.seek(math.ceil(file.tell() / ALIGNMENT) * ALIGNMENT)
+            layout[name] = array.dtype.str, offset, array.shape
             file.write(array.data)
         del array
         file.flush()

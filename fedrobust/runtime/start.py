@@ -13,7 +13,8 @@ def placed(
     device: str, workers: int | None, size: JobSize, ray_address: str | None
 ) -> Iterator[Placement]:
     """Decide where a job runs, having joined the cluster if there is one."""
-    if not (address := cluster_address(ray_address)):
+    address = cluster_address(ray_address)
+    if not address:
         yield place(device, workers, size)
         return
     from fedrobust.runtime.cluster import joined_cluster

@@ -19,10 +19,10 @@ PIXELS_PER_WARP = {"cpu": 1 << 17, "cuda": 1 << 26}
 class Augmenter:
     """Holds warped copies of some users' batches in `staged`, which a path reads as its data."""
 
-    def __init__(self, source: Examples, most_rows_of_a_user: int) -> None:
+    def __init__(self, source: Examples, max_rows_of_a_user: int) -> None:
         self._source = source
         pixels = source.factor.numel()
-        self._capacity = max(STAGED_BYTES[source.device.type] // (4 * pixels), most_rows_of_a_user)
+        self._capacity = max(STAGED_BYTES[source.device.type] // (4 * pixels), max_rows_of_a_user)
         self._chunk = 1 + PIXELS_PER_WARP[source.device.type] // pixels
         # Real examples at first, because a path is checked on them.
         rows = source.sample(self._capacity)
@@ -42,15 +42,16 @@ class Augmenter:
         ends, bounds, first = sizes.cumsum(), np.r_[0, schedule.steps.cumsum()], 0
         while first < len(sizes):
             room = ends[first] - sizes[first] + self._capacity
-            users = slice(first, first := int(np.searchsorted(ends, room, side="right")))
+            users = slice(first, int(np.searchsorted(ends, room, side="right")))
+            first = users.stop
             batches = slice(bounds[users.start], bounds[users.stop])
             counts = schedule.counts[batches]
             columns = np.arange(schedule.rows.shape[1])
             real = columns < counts[:, None]
-            turn = concatenated_ranges(0 * sizes[users], sizes[users])
-            image_keys = fold_in(np.repeat(keys[users], sizes[users]), turn)
+            counters = concatenated_ranges(np.zeros_like(sizes[users]), sizes[users])
+            image_keys = fold_in(np.repeat(keys[users], sizes[users]), counters)
             self._warp(schedule.rows[batches][real], image_keys, strength)
-            rows = (counts.cumsum() - counts)[:, None] + columns * real
+            rows = (counts.cumsum() - counts)[:, None] + np.where(real, columns, 0)
             steps, their_keys = schedule.steps[users], schedule.keys[users]
             yield users, replace(schedule, rows=rows, counts=counts, steps=steps, keys=their_keys)
 
@@ -63,10 +64,9 @@ class Augmenter:
         self.staged.labels[: len(rows)] = self._source.targets(sources)
         if self.staged.groups is not None and self._source.groups is not None:
             self.staged.groups[: len(rows)] = self._source.groups[sources]
-        targets = self.staged.features[: len(rows)]
-        for part, its_maps, target in zip(
-            *(tensor.split(self._chunk) for tensor in (sources, maps, targets)), strict=True
-        ):
+        staged = self.staged.features[: len(rows)]
+        chunks = sources.split(self._chunk), maps.split(self._chunk), staged.split(self._chunk)
+        for part, its_maps, target in zip(*chunks, strict=True):
             grid = (self._points @ its_maps).view(len(part), *target.shape[2:], 2)
             images = self._source.inputs(part)
             target[:] = functional.grid_sample(images, grid, "bilinear", "border", False)

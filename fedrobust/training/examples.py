@@ -10,9 +10,8 @@ from torch import nn
 from fedrobust.data.federation import Federation
 from fedrobust.data.scaling import ARRAY, NONE, PIXELS, Scaling
 from fedrobust.models.loss import Loss, with_batch_axis
+from fedrobust.models.loss_checks import MAX_CLASSES_PROBED as MAX_CLASSES_PROBED
 from fedrobust.objectives.base import Batch
-
-MAX_CLASSES_PROBED = 256
 
 
 def torch_device(on_gpu: bool) -> torch.device:
@@ -61,7 +60,8 @@ class Examples:
             self.groups = None if groups is None else torch.from_numpy(groups).to(device)
         self.factor = torch.ones(self.shape, device=device)
         self.offset = torch.zeros(self.shape, device=device)
-        self.unit, self.origin = self._target = torch.tensor([1.0, 0.0], device=device)
+        self._target = torch.tensor([1.0, 0.0], device=device)
+        self.unit, self.origin = self._target  # views, which follow `rescale`
         self.units = None
         if scaling in (PIXELS, ARRAY):
             self.units = _Units(self.factor, self.offset, 255 if self.are_pixels else 1)

@@ -18,7 +18,7 @@ class LocalStep(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return not any(self[1:])
+        return not (self.momentum or self.weight_decay or self.proximal_mu or self.clip_norm)
 
     def finish(
         self, parameters: Tensors, descents: Tensors, starts: Tensors, velocities: Tensors

@@ -56,10 +56,10 @@ def shuffled_epochs(
     epoch_starts, epoch_sizes = np.repeat(starts, epochs), np.repeat(sizes, epochs)
     shuffled = shuffled_ranges(epoch_sizes, epoch_keys) + np.repeat(epoch_starts, epoch_sizes)
 
-    batches = -(-epoch_sizes // batch_size)
+    batches = (epoch_sizes + batch_size - 1) // batch_size
     done = concatenated_ranges(np.zeros_like(batches), batches) * batch_size
     remaining = np.repeat(epoch_sizes, batches) - done
     counts = np.minimum(remaining, batch_size)
     columns = np.arange(batch_size)
-    picks = (np.cumsum(counts) - counts)[:, None] + columns * (columns < counts[:, None])
+    picks = (np.cumsum(counts) - counts)[:, None] + np.where(columns < counts[:, None], columns, 0)
     return Schedule(shuffled[picks], counts, batches[::epochs] * epochs, keys, step)

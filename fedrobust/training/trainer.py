@@ -65,10 +65,8 @@ class Trainer:
     def __init__(self, federation: Federation, setup: TrainerSetup) -> None:
         self.federation, self.setup = federation, setup
         self._keys = user_keys(federation.users)
-        device = torch_device(setup.device == "cuda")
-        self._examples = Examples(
-            federation, device, setup.model.tokens, setup.model.scaling.inputs
-        )
+        model, device = setup.model, torch_device(setup.device == "cuda")
+        self._examples = Examples(federation, device, model.tokens, model.scaling.inputs)
         self._plans: dict[Plan, _Prepared] = {}
 
     def prepare(self, plan: Plan, scaling: Scaling) -> str:
@@ -98,16 +96,15 @@ class Trainer:
             if not now.augmenter:
                 return now.training.train(state, schedule, weights)
             keys = round_keys(self._keys[users], work.seed, work.round, Purpose.AUGMENTATION)
-            changes, failed = zip(
-                *(
-                    now.training.train(state, part, None if weights is None else weights[members])
-                    for members, part in now.augmenter.stage(schedule, keys, now.plan.augment)
-                ),
-                strict=True,
-            )
+            parts = [
+                now.training.train(state, part, None if weights is None else weights[members])
+                for members, part in now.augmenter.stage(schedule, keys, now.plan.augment)
+            ]
         join: Any = np.concatenate if weights is None else sum
-        change = ModelState._make(map(join, zip(*changes, strict=True)))
-        return CohortUpdate(change, np.concatenate(failed))
+        parameters = join([part.change.parameters for part in parts])
+        buffers = join([part.change.buffers for part in parts])
+        failed = np.concatenate([part.failed for part in parts])
+        return CohortUpdate(ModelState(parameters, buffers), failed)
 
     def score(self, state: ModelState, users: Indices, example_range: ExampleRange) -> Scores:
         with repeatable_float32():
@@ -133,17 +130,16 @@ class Trainer:
             raise InputError("counts need the Rényi objective, and a sensitive attribute")
         total: Any = 0
         for positions, _ in self._pieces(users, example_range):
-            rows, done = torch.from_numpy(positions).to(groups.device), 0
-            for outputs in self._now.scoring.logits(state, rows):
-                theirs = groups[rows[done : (done := done + len(outputs))]]
+            rows = torch.from_numpy(positions).to(groups.device)
+            for chunk, outputs in _with_slices(self._now.scoring.logits(state, rows)):
+                theirs = groups[rows[chunk]]
                 probabilities = loop.objective.probabilities(outputs).double()
                 total += joint_counts(probabilities, theirs, self.federation.group_count)
         return total.cpu().numpy()
 
     def totals(self, users: Indices, example_range: ExampleRange) -> Totals:
-        return take_totals(
-            self.federation, (rows for rows, _ in self._pieces(users, example_range))
-        )
+        pieces = self._pieces(users, example_range)
+        return take_totals(self.federation, (rows for rows, _ in pieces))
 
     def count(self, users: Indices, example_range: ExampleRange) -> int:
         return sum(len(rows) for rows, _ in self._pieces(users, example_range))
@@ -151,7 +147,7 @@ class Trainer:
     def typical_targets(
         self, users: Indices, example_range: ExampleRange
     ) -> tuple[NDArray[Any], Indices]:
-        """Return the classes with their counts, or the median amount with the count of all."""
+        """Return the classes with their counts, or the median target with the count of all."""
         labels = self.federation.labels
         targets = np.concatenate([labels[rows] for rows, _ in self._pieces(users, example_range)])
         if self.federation.classes or not len(targets):
@@ -214,7 +210,7 @@ class Trainer:
         steps = schedule.steps.clip(max=work.max_steps) if work.max_steps else schedule.steps
         if work.stragglers:
             draw = uniform(round_keys(self._keys[users], work.seed, work.round, Purpose.STRAGGLERS))
-            # A straggler's luck is uniform below the chance, so it also picks how far they get.
+            # A straggler's draw is uniform below the chance, so it also picks how far they get.
             reached = 1 + (draw / work.stragglers * (steps - 1)).astype(np.int64)
             steps = np.where(draw < work.stragglers, reached, steps)
         if steps is not schedule.steps:
@@ -227,9 +223,8 @@ class Trainer:
         rows = torch.from_numpy(positions).to(examples.device)
         targets, loss = examples.targets(rows), path.loss
         outcomes = torch.zeros(2, len(rows), device=examples.device)
-        done, kept = 0, []
-        for outputs in path.logits(state, rows):
-            chunk = slice(done, done := done + len(outputs))
+        kept = []
+        for chunk, outputs in _with_slices(path.logits(state, rows)):
             if loss.is_default:
                 outcomes[0, chunk] = loss.each(outputs, targets[chunk])
             else:
@@ -248,6 +243,14 @@ class Trainer:
             values[1, np.isnan(values[0])] = 1
         counted = loss.counts(self.federation.labels[positions])
         return np.stack([user_means(values[0], sizes), user_means(values[1], sizes, counted)])
+
+
+def _with_slices(chunks: Iterator[torch.Tensor]) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Yield consecutive chunks, each with its place in the whole."""
+    start = 0
+    for chunk in chunks:
+        yield slice(start, start + len(chunk)), chunk
+        start += len(chunk)
 
 
 def user_means(

@@ -89,7 +89,7 @@ def _over_every_cell(
         return header
     if not any(cells[-1] for cells in longer):
         return [*header, ""]
-    firsts, seconds = ({cells[at] for cells in longer} for at in (0, 1))
+    firsts, seconds = {cells[0] for cells in longer}, {cells[1] for cells in longer}
     row_names = len(firsts) == len(longer)
     if separator == "," and not quoted:
         # The extra cell may come from a decimal comma, in rows that start with an identifier.
@@ -102,7 +102,8 @@ def _rows(lines: list[str], separator: str) -> list[_Row]:
     reader, rows, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), [], 0
     try:
         for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
+            stripped = [cell.strip() for cell in cells]
+            if any(stripped):
                 rows.append(_Row(stripped, line, reader.line_num))
             line = reader.line_num
     except csv.Error as error:
@@ -124,7 +125,7 @@ def _locate(
 
     def usual_width(separator: str) -> tuple[bool, int, bool, int]:
         widths = Counter(len(row.cells) for row in readings[separator])
-        ((width, count),) = widths.most_common(1) or [(0, 0)]
+        width, count = widths.most_common(1)[0] if widths else (0, 0)
         # Decimal commas can split lines as evenly as the real separator does.
         return width > 1, count, separator != ",", width
 
@@ -211,13 +212,13 @@ def _require_closed_quotes(content: bytes, table: Any, separator: str, skip: int
         return
     whole_row = rf"[\r\n]([^\r\n{separator}]*[{separator}]){{{min(table.num_columns - 1, 500)}}}"
     for column in table.columns:
-        if (row := pc.index(pc.match_substring_regex(column, whole_row), True).as_py()) < 0:
+        row = pc.index(pc.match_substring_regex(column, whole_row), True).as_py()
+        if row < 0:
             continue
         cell = column[row].as_py()
         with suppress(csv.Error), _lines(content) as file:
-            for _ in csv.reader(
-                itertools.islice(file, skip, None), delimiter=separator, strict=True
-            ):
+            below_header = itertools.islice(file, skip, None)
+            for _ in csv.reader(below_header, delimiter=separator, strict=True):
                 pass  # a strict reader raises at a stray quote
             if cell[0] not in f"\r\n{separator}":  # which is what two ditto marks give
                 continue

@@ -42,21 +42,21 @@ def describe_column(values: Values, mark: str | None, categorical: bool) -> Colu
 
 
 def _measured(column: Column, values: Values, mark: str | None) -> Column:
-    amounts = _amounts(column, values, mark)
-    given = amounts[~np.isnan(amounts)]
+    numbers = _numbers(column, values, mark)
+    given = numbers[~np.isnan(numbers)]
     origin = 0.0 if values.literal or not len(given) else _origin(given)
-    return replace(column, gaps=len(given) < len(amounts), origin=origin)
+    return replace(column, gaps=len(given) < len(numbers), origin=origin)
 
 
-def _origin(amounts: NDArray[np.float64]) -> float:
-    mean, spread = amounts.mean(), amounts.std()
-    if amounts.min() == amounts.max() or spread >= MIN_SPREAD * abs(mean):
+def _origin(numbers: NDArray[np.float64]) -> float:
+    mean, spread = numbers.mean(), numbers.std()
+    if numbers.min() == numbers.max() or spread >= MIN_SPREAD * abs(mean):
         return 0.0
     # It is saved with the model, so it is a round number and not one of the values.
     return round(float(mean), -1 - int(np.ceil(np.log10(spread))))
 
 
-def _amounts(column: Column, values: Values, mark: str | None) -> NDArray[np.float64]:
+def _numbers(column: Column, values: Values, mark: str | None) -> NDArray[np.float64]:
     if column.kind == DATE:
         return values.days(column.day_first)
     if column.kind == TIME:
@@ -79,17 +79,17 @@ def encode(
     for column, cells, span in zip(columns, values, spans(columns), strict=True):
         block = features[:, span]
         if column.kind in (NUMBER, DATE, TIME):
-            block[:, 0] = _amounts(column, cells, mark)[rows] - column.origin
+            block[:, 0] = _numbers(column, cells, mark)[rows] - column.origin
             block[:, 1:] = np.isnan(block[:, :1])
             continue
         slots = {category: [slot] for slot, category in enumerate(column.categories)}
         # A data frame has read codes such as 01 as numbers.
         slots = {str(int(key)): at for key, at in slots.items() if key and key.isdecimal()} | slots
-        lit = [
+        active = [
             _buckets(word) if column.kind == TEXT else slots.get(word, []) for word in cells.words
         ]
-        counts, codes = np.array([len(places) for places in lit], np.int64), cells.codes[rows]
-        places = np.array([place for places in lit for place in places], np.int64)
+        counts, codes = np.array([len(places) for places in active], np.int64), cells.codes[rows]
+        places = np.array([place for places in active for place in places], np.int64)
         picks = concatenated_ranges((counts.cumsum() - counts)[codes], counts[codes])
         block[np.repeat(np.arange(len(rows)), counts[codes]), places[picks]] = 1
     return features
@@ -98,7 +98,7 @@ def encode(
 def read_target(
     values: Values, mark: str | None, task: str | None
 ) -> tuple[NDArray[np.float64], tuple[Any, ...]]:
-    """Return each row's amount or class number, NaN where it is missing, and the classes."""
+    """Return each row's target or class number, NaN where it is missing, and the classes."""
     numeric = bool(values.decimal_marks) or task == REGRESSION
     if numeric:
         require_one_unit(values)
@@ -138,7 +138,7 @@ def _require_classes(values: Values) -> None:
             f"the target {values.name!r} holds dates or times, such as {values.texts()[0]!r}; "
             "turn them into amounts, or pass --task classification if they are classes"
         )
-    require_plain_words(values, fewest=0)
+    require_plain_words(values, max_codes=0)
 
 
 def _task_of(levels: NDArray[np.float64], name: str) -> str:

@@ -64,10 +64,8 @@ def parts_of(folder: Path, paths: list[Path]) -> list[Part]:
             )
         splits |= dict.fromkeys(unmarked, TRAIN)
     sites = {path: _site(names[path], splits[path]) for path in paths}
-    if (
-        len({site[-1] for site in sites.values() if site}) == 1
-        and min(map(len, sites.values())) > 1
-    ):
+    last_names = {site[-1] for site in sites.values() if site}
+    if len(last_names) == 1 and min(map(len, sites.values())) > 1:
         sites = {path: site[:-1] for path, site in sites.items()}  # north/data.csv
 
     seen: dict[tuple[Path, str], Path] = {}

@@ -116,7 +116,7 @@ class Keys:
         if len(given) < MIN_KEYS or matching(given, r"\s\S+\s").any():
             return None
         if matching(given, r"^[-+<>~]?[\d.,/]+($|\s|\pL+$)|^[<>]").mean() > 0.5:
-            return None  # amounts with a flaw, which are refused
+            return None  # numbers with a flaw, which are refused
         if matching(given, r"^\{?[0-9a-f-]{16,}\}?$|^\S+@\S+$").all():
             return IDENTIFIER
         if not matching(given, r"^\S+$|^\pL+ #?\d+$").all():

@@ -144,25 +144,25 @@ def _federation(
         attribute = table[roles.sensitive]
         groups = numbered_groups(np.array(attribute.words)[attribute.codes[rows]], len(rows))
 
-    sides = np.array([part.split for part in parts], str)[files] if parts[0].split else None
+    split_names = np.array([part.split for part in parts], str)[files] if parts[0].split else None
     judged = {at: table[at] for at in roles.inputs if at not in roles.kept and not layout.literal}
-    fates = _key_fates(judged, Keys(owners, mark))
+    reasons = _key_reasons(judged, Keys(owners, mark))
     if own_split := split_column(judged):
-        position, sides = own_split
-        fates[position] = "the data's own split (--keep makes it an input)"
-    if sides is not None:
-        splits = numbered_splits(sides[rows], len(rows))
+        position, split_names = own_split
+        reasons[position] = "the data's own split (--keep makes it an input)"
+    if split_names is not None:
+        splits = numbered_splits(split_names[rows], len(rows))
 
-    inputs = {at: table[at] for at in roles.inputs if at not in fates}
+    inputs = {at: table[at] for at in roles.inputs if at not in reasons}
     if not inputs:
         raise InputError(
             "its only inputs are identifiers, row numbers or a split "
-            f"({listed([table[at].name for at in fates])}); to use one, name it in --keep"
+            f"({listed([table[at].name for at in reasons])}); to use one, name it in --keep"
         )
     categorical = roles.categorical | coded
     columns = tuple(describe_column(it, mark, at in categorical) for at, it in inputs.items())
     header = () if cells.has_header else tuple(cells.names)
-    others = _others(cells.names, roles, fates)
+    others = _others(cells.names, roles, reasons)
     schema = Schema(columns, classes, header, mark, others, layout.encoding)
     features = encode(columns, list(inputs.values()), mark, rows)
 
@@ -202,7 +202,8 @@ def _usable_rows(
     if not literal:
         labelled = [*label_columns(cells, table.keys()), *table.values()]
         usable = complete & ~summary_rows(labelled, users, complete, ends, table[roles.target])
-    if len(dropped := np.flatnonzero(complete & ~usable)):
+    dropped = np.flatnonzero(complete & ~usable)
+    if len(dropped):
         numbers = listed([str(row + 1) for row in dropped])
         notices.print(f"Left out summary rows and footnotes: row {numbers}", style="yellow")
     # Other rows, such as one of units, must not decide how a column is read.
@@ -215,7 +216,7 @@ def _coded(table: dict[int, Values], roles: _Roles) -> set[int]:
     return named | {at for at, values in table.items() if values.is_typed_code}
 
 
-def _key_fates(columns: dict[int, Values], keys: Keys) -> dict[int, str]:
+def _key_reasons(columns: dict[int, Values], keys: Keys) -> dict[int, str]:
     kinds = {at: keys.kind(values) for at, values in columns.items()}
     return {at: f"left out, as {kind} (--keep uses it)" for at, kind in kinds.items() if kind}
 
@@ -225,15 +226,15 @@ def _others(
 ) -> tuple[tuple[str, str], ...]:
     """Say why each column that is not an input is not."""
     unnamed = set(range(len(names))) - set(roles.inputs)
-    fates = dict.fromkeys(unnamed, "left out, as it has no name (--keep uses it)") | left_out
-    fates |= dict.fromkeys(roles.ignored, "left out by --ignore")
+    reasons = dict.fromkeys(unnamed, "left out, as it has no name (--keep uses it)") | left_out
+    reasons |= dict.fromkeys(roles.ignored, "left out by --ignore")
     if roles.sensitive is not None:
-        fates[roles.sensitive] = "the sensitive attribute, not an input"
+        reasons[roles.sensitive] = "the sensitive attribute, not an input"
     if roles.user is not None:
-        fates[roles.user] = "the user"
-    fates[roles.target] = "the target"
+        reasons[roles.user] = "the user"
+    reasons[roles.target] = "the target"
     return tuple(
-        (name or f"column {at + 1}", fates[at]) for at, name in enumerate(names) if at in fates
+        (name or f"column {at + 1}", reasons[at]) for at, name in enumerate(names) if at in reasons
     )
 
 

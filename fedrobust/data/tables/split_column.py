@@ -18,8 +18,9 @@ _YES, _NO = ("1", "1.0", "true", "t", "yes", "y"), ("0", "0.0", "false", "f", "n
 
 
 def split_column(columns: Mapping[int, Values]) -> tuple[int, NDArray[np.str_]] | None:
-    """Return the position of the column that holds a split, and each row's side."""
-    found = {at: sides for at, values in columns.items() if (sides := _sides(values))}
+    """Return the position of the column that holds a split, and each row's split."""
+    named = {at: _named_splits(values) for at, values in columns.items()}
+    found = {at: splits for at, splits in named.items() if splits}
     if not found:
         return None
     if len(found) > 1:
@@ -27,12 +28,12 @@ def split_column(columns: Mapping[int, Values]) -> tuple[int, NDArray[np.str_]] 
             f"several columns hold a split ({listed([columns[at].name for at in found])}); "
             "list all but one in --ignore"
         )
-    at, sides = found.popitem()
-    return at, np.array(sides)[columns[at].codes]
+    at, splits = found.popitem()
+    return at, np.array(splits)[columns[at].codes]
 
 
-def _sides(values: Values) -> list[str] | None:
-    """Return the side that each distinct value stands for, if the column is a split."""
+def _named_splits(values: Values) -> list[str] | None:
+    """Return the split that each distinct value stands for, if the column is a split."""
     name = loose(values.name)
     if _FLAG_NAME.fullmatch(name):
         yes, no = (TRAIN, TEST) if "train" in name else (TEST, TRAIN)
@@ -42,15 +43,15 @@ def _sides(values: Values) -> list[str] | None:
     else:
         meanings = SPLIT_WORDS
     words = values.lowered.to_pylist()
-    sides = [meanings[word] for word in words if word in meanings]
-    if TRAIN not in sides or set(sides) == {TRAIN}:
+    splits = [meanings[word] for word in words if word in meanings]
+    if TRAIN not in splits or set(splits) == {TRAIN}:
         return None
-    if len(sides) == len(words):
-        return sides
+    if len(splits) == len(words):
+        return splits
     if _SPLIT_NAME.fullmatch(name) or _FLAG_NAME.fullmatch(name):
         other = next(word for word in words if word not in meanings)
         raise InputError(
             f"column {values.name!r} holds a split, but some rows have {other!r}; give them a "
-            "side, or list the column in --ignore or --keep"
+            "split, or list the column in --ignore or --keep"
         )
     return None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,11 +51,13 @@ def summary_rows(
 ) -> Flags:
     """`ends` has the row after each file's last. Only `usable` rows have a user and a target."""
     worded = [it for it in columns if it is users or not it.decimal_marks]
-    labelled = [(it, marks) for it in worded if (marks := matching(it.lowered, _ANY)).any()]
     found = _footnotes(columns, ends)
     found |= _sums([it for it in columns if it.decimal_marks and it is not users], ends)
     skipped = found | ~usable
-    for values, marks in labelled:
+    for values in worded:
+        marks = matching(values.lowered, _ANY)
+        if not marks.any():
+            continue
         odd = ~_have_usual_class(marks[values.codes], target)
         found |= _closing_rows(values, marks, users, skipped, ends, odd)
         found |= _subtotals(values, odd | (values is users))
@@ -76,7 +79,7 @@ def _footnotes(columns: Sequence[Values], ends: Indices) -> Flags:
     found = np.zeros(ends[-1], bool)
     if len(columns) < 3:
         return found
-    for start, end in zip([0, *ends], ends, strict=False):
+    for start, end in pairwise([0, *ends]):
         for row in range(end - 1, max(start, end - MAX_CLOSING_ROWS), -1):
             cells = [text for values in columns if (text := values.text_in(row))]
             if len(cells) != 1 or " " not in cells[0]:
@@ -88,7 +91,7 @@ def _footnotes(columns: Sequence[Values], ends: Indices) -> Flags:
 def _sums(numeric: Sequence[Values], ends: Indices) -> Flags:
     """Find each file's last row if, with no label, it holds the sums or means of the others."""
     found = np.zeros(ends[-1], bool)
-    for start, end in zip([0, *ends], ends, strict=False):
+    for start, end in pairwise([0, *ends]):
         if end - start < MIN_SUMMED:
             continue
         columns = (values.numbers(".")[start:end] for values in numeric)
@@ -151,9 +154,8 @@ def _subtotals(values: Values, odd: Flags) -> Flags:
     beside "knee" is not, unless some such row is `odd`.
     """
     labels = matching(values.lowered, r"^grand total\W*$")
-    if values.is_date or (
-        values.mostly(values.is_numeric) and values.is_numeric.sum() > MIN_SUMMED
-    ):
+    numeric = values.is_numeric
+    if values.is_date or (values.mostly(numeric) and numeric.sum() > MIN_SUMMED):
         labels |= matching(values.lowered, _LABEL)
     qualified = matching(values.lowered, _QUALIFIED)
     if (qualified[values.codes] & odd).any():
@@ -170,7 +172,8 @@ def _summary_users(users: Values, usable: Flags) -> Flags:
     counts = np.bincount(users.codes[usable], minlength=len(users.distinct))
     labels = matching(users.lowered, _LABEL)
     subtotals = matching(users.lowered, "^(sub|zwischen|sous)")
-    if (several := labels & ~subtotals & (counts > 1)).any():
+    several = labels & ~subtotals & (counts > 1)
+    if several.any():
         raise InputError(
             f"{counts[several][0]:,} rows have the user {users.first(several)!r} in column "
             f"{users.name!r}; delete them if they sum up other rows, or else rename that user"

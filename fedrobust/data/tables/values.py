@@ -177,9 +177,8 @@ class Values:
     def is_date(self) -> bool:
         if self._is_typed_number or self._is_typed_date:
             return self._is_typed_date
-        return self.mostly(
-            matching(self.lowered, dates.ISO_DATE if self.literal else dates.ANY_DATE)
-        )
+        pattern = dates.ISO_DATE if self.literal else dates.ANY_DATE
+        return self.mostly(matching(self.lowered, pattern))
 
     @cached_property
     def is_time(self) -> bool:
@@ -218,10 +217,10 @@ class Values:
             text = pc.replace_substring(self._bare, "," if mark == "." else ".", "")
             text = pc.utf8_ltrim(pc.replace_substring(text, ",", "."), "+")
             numbers = text.cast(pa.float64()).to_numpy(False)[self.codes]
-        if (huge := np.abs(numbers) > np.finfo(np.float32).max).any():
-            raise InputError(
-                f"column {self.name!r} has an infinite number in row {self._row(huge)}"
-            )
+        huge = np.abs(numbers) > np.finfo(np.float32).max
+        if huge.any():
+            row = self._row(huge)
+            raise InputError(f"column {self.name!r} has an infinite number in row {row}")
         return numbers
 
     def days(self, day_first: bool | None) -> NDArray[np.float64]:
@@ -297,7 +296,7 @@ def _canonical(text: str) -> str:
 
 def decimal_mark(columns: Sequence[Values], separator: str, usual: str | None = None) -> str | None:
     """Go by the columns that only one mark fits. Without any, a point is usual beside commas."""
-    evident = {min(marks) for column in columns if len(marks := column.decimal_marks) == 1}
+    evident = {min(column.decimal_marks) for column in columns if len(column.decimal_marks) == 1}
     if evident:
         return evident.pop() if len(evident) == 1 else None
     doubtful = separator == ";" or any(column.has_commas for column in columns)

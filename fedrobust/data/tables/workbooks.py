@@ -25,9 +25,8 @@ def sheet_as_csv(path: Path, wanted: Sequence[str], name: str | int | None) -> b
     try:
         with CalamineWorkbook.from_path(path) as book:
             merges = suffix_of(path) != ".ods"
-            sheet = book.get_sheet_by_name(
-                _sheet_name(book, wanted, name), load_merged_cells=merges
-            )
+            name = _sheet_name(book, wanted, name)
+            sheet = book.get_sheet_by_name(name, load_merged_cells=merges)
             require_size(sheet.height, 32 * sheet.height * sheet.width)
             rows = sheet.to_python(skip_empty_area=False)
             merged = sheet.merged_cell_ranges if merges else None

@@ -30,7 +30,8 @@ class TrainReply(NamedTuple):
 def metric(reply: Message, key: str) -> float:
     records = reply.content.metric_records.values()
     metrics = {name: value for record in records for name, value in record.items()}
-    if not isinstance(value := metrics.get(key), int | float):
+    value = metrics.get(key)
+    if not isinstance(value, int | float):
         raise InputError(
             f"the reply of node {reply.metadata.src_node_id} has no number under the metric "
             f"{key!r}; its metrics are: {', '.join(metrics) or 'none'}"

@@ -191,7 +191,8 @@ class RobustFedAvg(FedAvg):
         updates = np.stack([baseline.flat(trainable, it.arrays) - parameters for it in kept])
         drifts = np.stack([baseline.flat(others, it.arrays) - buffers for it in kept])
         change = combine(rule, ModelState(updates, drifts), weights[chosen], cohort.select(chosen))
-        if not self._has_warned and (caveat := rule.caveat()):
+        caveat = None if self._has_warned else rule.caveat()
+        if caveat:
             _log.warning("%s", caveat)
             self._has_warned = True
         if math.isnan(lr) and np.isnan(change.parameters).any():
@@ -200,7 +201,8 @@ class RobustFedAvg(FedAvg):
         shapes = [(name, baseline.shapes[name]) for name in trainable]
         if shapes != self._stepped_shapes:  # its moments belong to other arrays
             self._optimizer.state, self._stepped_shapes = {}, shapes
-        if (moved := step(self._optimizer, ModelState(parameters, buffers), change)) is None:
+        moved = step(self._optimizer, ModelState(parameters, buffers), change)
+        if moved is None:
             return None
         model = baseline.named(trainable, moved.parameters, kept)
         model |= baseline.named(others, moved.buffers, kept)

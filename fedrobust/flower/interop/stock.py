@@ -52,9 +52,8 @@ class StockServer:
         grid.round, grid.connected = round, draw_cohort(population, settings, round)
         with _quiet_flower():
             with self._calling(round, phase=0):
-                messages = list(
-                    strategy.configure_train(round, self._named(model), ConfigRecord(), grid)
-                )
+                sent = self._named(model)
+                messages = list(strategy.configure_train(round, sent, ConfigRecord(), grid))
             replies = grid.send_and_receive(messages)
             errors = [reply.error.reason for reply in replies if reply.has_error()]
             with self._calling(round, phase=1):
@@ -72,9 +71,8 @@ class StockServer:
             seconds, metrics = time.perf_counter() - started, dict(training_metrics or {})
 
             with self._calling(round, phase=2):
-                messages = list(
-                    strategy.configure_evaluate(round, self._named(model), ConfigRecord(), grid)
-                )
+                sent = self._named(model)
+                messages = list(strategy.configure_evaluate(round, sent, ConfigRecord(), grid))
             if replies := grid.send_and_receive(messages):
                 with self._calling(round, phase=3):
                     metrics |= strategy.aggregate_evaluate(round, replies) or {}

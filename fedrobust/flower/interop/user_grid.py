@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp.mod import adaptiveclipping_mod
 
 from fedrobust._util.arrays import ModelState
@@ -79,8 +79,8 @@ class UserGrid(SimulatedGrid):
         changes, failed = participants.train(
             state, split.select(members), None, self.round, split, mu
         )
-        for row, member in enumerate(members[~failed]):
-            moved = ModelState._make(a + b[row] for a, b in zip(state, changes, strict=True))
+        for member, change, drift in zip(members[~failed], *changes, strict=True):
+            moved = ModelState(state.parameters + change, state.buffers + drift)
             outcomes[member] = encode(**self._layout.named(moved))
         return outcomes
 
@@ -91,11 +91,8 @@ def _config(message: Message) -> dict[str, Any]:
 
 
 def _clipped(message: Message, reply: Message) -> Message:
-    """Flower's client-split privacy wrappers count on the client to clip."""
-
-    def trained(_: Message, __: Context) -> Message:
-        return reply
-
+    """Flower's client-side privacy wrappers count on the client to clip."""
     if "clipping_norm" not in _config(message):
         return reply
-    return adaptiveclipping_mod(message, node_context(message.metadata.dst_node_id), trained)
+    context = node_context(message.metadata.dst_node_id)
+    return adaptiveclipping_mod(message, context, lambda _message, _context: reply)

@@ -1,1 +1,6 @@
-"""The ways in which a node can train a cohort. `select.py` picks one."""
+"""The ways in which a node can train a cohort: `fused` kernels, `vmap`, or the reference `loop`.
+
+To add one, subclass `base.TrainingPath` (or `batched.BatchedPath`, to step many users at once),
+raise `UnsupportedError` for what it cannot train, and list it among the candidates in
+`select.choose_path`, which takes the first that agrees with the loop.
+"""

@@ -69,9 +69,9 @@ class BatchedPath(TrainingPath):
         steps = schedule.steps[order]
         step_of_batch = concatenated_ranges(np.zeros_like(steps), steps)
         group_of_batch = np.repeat(np.arange(len(order)) // capacity, steps)
-        moment = group_of_batch * steps[0] + step_of_batch
-        batches = concatenated_ranges(schedule.first_batches[order], steps)
-        batches = batches[by_moment := np.argsort(moment, kind="stable")]
+        moment = group_of_batch * steps[0] + step_of_batch  # batches of one moment step together
+        by_moment = np.argsort(moment, kind="stable")
+        batches = concatenated_ranges(schedule.first_batches[order], steps)[by_moment]
         active = np.unique(moment, return_counts=True)[1].tolist()
         rows = self._on_device(schedule.rows[batches]).split(active)
         rates = self._on_device(schedule.example_rates()[batches]).split(active)

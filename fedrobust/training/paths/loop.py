@@ -173,9 +173,8 @@ class LoopPath(TrainingPath):
         precision = self.autocast() if self.precision == "bf16" else nullcontext()
         training, sizes = self.module.training, iter(counts)
         # Fetching several batches costs little more than one.
-        for part in rows.split(
-            1 + NUMBERS_PER_FETCH // (rows.shape[1] * self.examples.factor.numel())
-        ):
+        per_fetch = 1 + NUMBERS_PER_FETCH // (rows.shape[1] * self.examples.factor.numel())
+        for part in rows.split(per_fetch):
             fetched = part, self.examples.inputs(part), self.examples.targets(part)
             for batch, inputs, targets, count in zip(*fetched, sizes, strict=False):
                 with precision:

@@ -15,7 +15,7 @@ ALIGNMENT = 16
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return (value + multiple - 1) // multiple * multiple
 
 
 @dataclass(frozen=True)

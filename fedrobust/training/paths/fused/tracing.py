@@ -10,6 +10,7 @@ from torch import fx, nn
 from torch.nn import functional
 
 from fedrobust._util.errors import first_line
+from fedrobust.models.behaviour import has_hooks
 from fedrobust.models.state import trainable
 from fedrobust.training.paths.base import UnsupportedError
 from fedrobust.training.paths.fused.blocks import Block, Layer
@@ -25,24 +26,15 @@ _PROBE_EXAMPLES = 3
 
 def trace_layers(module: nn.Module, example: torch.Tensor) -> list[Layer]:
     """Return the model's layers, or raise `UnsupportedError` naming what stands in the way."""
-    if any(
-        part._forward_hooks
-        or part._forward_pre_hooks
-        or part._backward_hooks
-        or part._backward_pre_hooks
-        for part in module.modules()
-    ):
+    if has_hooks(module):
         raise UnsupportedError("the model has hooks")
     if type(module) is nn.Linear:
         return [replace(layer, source="") for layer in trace_layers(nn.Sequential(module), example)]
     layers = _trace(module.train(), example)
     if layers != _trace(module.eval(), example):
         raise UnsupportedError("the model differs between training and evaluation")
-    used = [
-        f"{layer.source}.{kind}"
-        for layer in layers
-        for kind in ("weight", "bias")[: 1 + layer.block.bias]
-    ]
+    used = [f"{layer.source}.weight" for layer in layers]
+    used += [f"{layer.source}.bias" for layer in layers if layer.block.bias]
     if sorted(used) != sorted(trainable(module)):
         raise UnsupportedError("the model has frozen, tied or unused parameters")
     if not layers[-1].block.is_linear:

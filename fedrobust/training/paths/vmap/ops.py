@@ -34,13 +34,15 @@ class Batchable(TorchFunctionMode):
             stand_in = _embedding
         elif func is torch.lstm and _is_plain_lstm(*args):
             stand_in = self._lstm
-        self.replaced += stand_in is not None
+        if stand_in:
+            self.replaced += 1
         return (stand_in or func)(*args, **kwargs or {})
 
     def _dropout(self, x: Tensor, p: float, training: bool = True, inplace: bool = False) -> Tensor:
         if not (training and p):
             return x
-        if (place := (self.replaced, x.shape)) not in self._tables:
+        place = self.replaced, x.shape
+        if place not in self._tables:
             self._tables[place] = _table(*place).to(x.device)
         mixed = (self._tables[place] ^ self._key) * 0x7FEB352D
         uniform = (mixed ^ (mixed >> 15)) * 0x2C1B3C6D
@@ -60,20 +62,24 @@ class Batchable(TorchFunctionMode):
         bidirectional: bool,
         batch_first: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        x, count = x.transpose(0, 1) if batch_first else x, 2 + 2 * biased
+        x = x.transpose(0, 1) if batch_first else x
+        count = 4 if biased else 2
         ends: list[Tensor] = []
         for layer in range(layers):
             self.replaced += 1
-            x, directions = self._dropout(x, dropout, training and layer > 0), []
-            for backwards in range(1 + bidirectional):
-                w_ih, w_hh, *biases = weights[count * len(ends) :][:count]
-                hidden, cell, outputs = start[0][len(ends)], start[1][len(ends)], []
+            x = self._dropout(x, dropout, training and layer > 0)
+            directions = []
+            for direction in (1, -1) if bidirectional else (1,):
+                index = len(ends)
+                w_ih, w_hh, *biases = weights[count * index : count * (index + 1)]
+                hidden, cell, outputs = start[0][index], start[1][index], []
                 steps = (x @ w_ih.mT + sum(biases)).unbind()
-                for step in steps[:: 1 - 2 * backwards]:
+                for step in steps[::direction]:
                     i, f, g, o = (step + hidden @ w_hh.mT).chunk(4, dim=-1)
                     cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
-                    outputs.append(hidden := o.sigmoid() * cell.tanh())
-                directions.append(torch.stack(outputs[:: 1 - 2 * backwards]))
+                    hidden = o.sigmoid() * cell.tanh()
+                    outputs.append(hidden)
+                directions.append(torch.stack(outputs[::direction]))
                 ends.append(torch.stack([hidden, cell]))
             x = torch.cat(directions, dim=-1)
         hiddens, cells = torch.stack(ends, dim=1)

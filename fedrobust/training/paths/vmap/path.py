@@ -55,9 +55,8 @@ class VmappedPath(BatchedPath):
         activations = self._activation_bytes(workload.batch_size)
         budget = GPU_BYTES_PER_GROUP if on_gpu else CPU_BYTES_PER_GROUP
         capacity = group_size(budget, 2 * (4 * size + activations), workload.largest_cohort)
-        if not on_gpu and (
-            activations > MAX_ACTIVATION_BYTES_ON_CPU or capacity < MIN_USERS_ON_CPU
-        ):
+        suits_cpu = activations <= MAX_ACTIVATION_BYTES_ON_CPU and capacity >= MIN_USERS_ON_CPU
+        if not (on_gpu or suits_cpu):
             raise UnsupportedError("the steps are too large, or the users too few, for that to pay")
         self._keys = torch.zeros(capacity, dtype=torch.int32, device=self.device)
         self.step_keys = self._keys if self._needs_stand_ins else None
@@ -91,9 +90,8 @@ class VmappedPath(BatchedPath):
         inputs, keys = self.examples.inputs(rows), self._keys[: len(rows)]
         with self.autocast(), sdpa_kernel(SDPBackend.MATH):  # vmap has no fused attention
             outputs = torch.vmap(self._forward)(leaves, inputs, keys)
-        losses = self.loss.each(
-            outputs.flatten(0, 1).float(), self.examples.targets(rows.flatten())
-        )
+        targets = self.examples.targets(rows.flatten())
+        losses = self.loss.each(outputs.flatten(0, 1).float(), targets)
         gradients = torch.autograd.grad(losses, leaves, rates.flatten(), materialize_grads=True)
         torch._foreach_sub_(views, gradients)
 

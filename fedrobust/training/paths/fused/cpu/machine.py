@@ -1,6 +1,7 @@
 """This CPU's vector registers, the tile shapes that suit them, and compilation for it."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -41,7 +42,7 @@ def product_tile(
         vectors = len(vector_lengths(columns))
         for rows in range(1, min(height, (REGISTERS - 2) // vectors - 1) + 1):
             if not (exact and (height % rows or width % columns)):
-                tiles = -(-height // rows) * -(-width // columns)
+                tiles = math.ceil(height / rows) * math.ceil(width / columns)
                 loads = rows + 2 * vectors  # a vector may come from the second-level cache
                 cycles = max(rows * vectors, loads, SUMS_IN_FLIGHT)
                 options.append((tiles * cycles, tiles * loads, rows, columns))

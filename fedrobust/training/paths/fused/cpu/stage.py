@@ -48,7 +48,8 @@ class Stage:
         self._padded = block != given
         self._x, self._dx = self.inputs, self._input_gradients
         if self._padded:
-            self._x, self._dx = (buffer(batch_size, block.input_size) for _ in range(2))
+            self._x = buffer(batch_size, block.input_size)
+            self._dx = buffer(batch_size, block.input_size)
 
         # Repacking the operands pays only where each weight is used many times: in convolutions.
         self.pairs = (

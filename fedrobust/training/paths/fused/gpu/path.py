@@ -1,5 +1,6 @@
 """Runs a chain of blocks on the Triton kernels, with as many users at once as the card holds."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -64,7 +65,7 @@ class TritonPath(FusedPath):
         for chunk in rows.split(self._chunk):
             self._gather(chunk[None], self.evaluation)
             for launch in self.evaluation.forward:
-                launch.run(1, first_tiles=-(-launch.tiles[0] * len(chunk) // self._chunk))
+                launch.run(1, first_tiles=math.ceil(launch.tiles[0] * len(chunk) / self._chunk))
             yield self.evaluation.activations[-1][0, : len(chunk), : self.classes]
 
     def _step(self, rows: torch.Tensor, rates: torch.Tensor) -> None:
