@@ -237,6 +237,6 @@ def _is_own_file(file: str) -> bool:
     if file in ("built-in", "frozen") or file.startswith("<frozen"):
         return False
     path = Path(file).resolve()
-    folders = Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parent
+    folders = Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1]
     installed = {"site-packages", "dist-packages"} & set(path.parts)
     return not (installed or any(map(path.is_relative_to, folders)))
