@@ -57,5 +57,5 @@ class Superquantile(WeightedRule):
             )
         order = np.argsort(losses)
         below = np.searchsorted(shares[order].cumsum()[:-1], 1 - self.theta - ROUNDING)
-        kept = shares * (losses >= losses[order[below]])
+        kept = np.where(losses >= losses[order[below]], shares, 0)
         return kept / kept.sum()

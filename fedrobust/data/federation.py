@@ -140,10 +140,12 @@ class Federation:
 
     @cached_property
     def group_count(self) -> int:
+        """The number of values of the sensitive attribute, or 0 without one."""
         return 0 if self.groups is None else int(self.groups.max()) + 1
 
     @property
     def example_shape(self) -> tuple[int, ...]:
+        """The shape of one row of `features`."""
         return self.features.shape[1:]
 
     @cached_property

@@ -101,11 +101,12 @@ def standard_images(source: str) -> list[tuple[NDArray[np.uint8], NDArray[np.int
         with reading(source), np.load(source, allow_pickle=False) as archive:
             if not {"images", "labels", "is_test"} <= set(archive):
                 raise InputError("it must have the arrays images, labels and is_test")
-            images, labels, tested = (archive[key] for key in ("images", "labels", "is_test"))
-        arrays = [array[tested == flag] for flag in (0, 1) for array in (images, labels)]
+            images, labels, tested = archive["images"], archive["labels"], archive["is_test"]
+        splits = [(images[tested == flag], labels[tested == flag]) for flag in (0, 1)]
     else:
-        arrays = list(map(_idx_array, published_files(source, IDX_FILES)))
-    return [(x[:, None].copy(), y.astype(np.int64)) for x, y in (arrays[:2], arrays[2:])]
+        train_x, train_y, test_x, test_y = map(_idx_array, published_files(source, IDX_FILES))
+        splits = [(train_x, train_y), (test_x, test_y)]
+    return [(x[:, None].copy(), y.astype(np.int64)) for x, y in splits]
 
 
 def published_files(source: str, names: Sequence[str]) -> list[Path]:

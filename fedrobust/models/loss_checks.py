@@ -110,11 +110,11 @@ def ignores_origin(loss: Loss, shape: torch.Size) -> bool:
 
 def require_regression_loss_fits(loss: Loss, shape: torch.Size, target: float, step: float) -> None:
     """The output is reported as the prediction, so the loss must be least near the target."""
-    below, exact, above = (
-        _value(loss, torch.full(shape, target + miss), torch.tensor(target))
-        for miss in (-step, 0, step)
-    )
-    if below < exact or above < exact:
+
+    def at(output: float) -> float:
+        return _value(loss, torch.full(shape, output), torch.tensor(target))
+
+    if at(target - step) < at(target) or at(target + step) < at(target):
         raise InputError(
             f"for a target of {target:g} the loss is not least at an output of {target:g}, so the "
             "outputs would not be predictions. If it takes a logarithm or a logit, end the model "

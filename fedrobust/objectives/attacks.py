@@ -31,6 +31,7 @@ class Pgd:
 
     @property
     def size(self) -> float:
+        """The step size in use."""
         return 2.5 * self.epsilon / self.steps if self.step_size is None else self.step_size
 
     def ascend(

@@ -61,6 +61,7 @@ class Renyi(Objective):
         self._penalty_gradient = shared
 
     def probabilities(self, outputs: Tensor) -> Tensor:
+        """Return each class's probability at this temperature."""
         return (class_scores(outputs) / self.temperature).softmax(dim=1)
 
     @staticmethod

@@ -179,8 +179,9 @@ def _cell(difference: Difference, seeds: int, unit: Unit) -> str:
     estimate = unit(difference.estimate, "+")
     if difference.interval is None:
         return estimate if seeds == 1 else f"{estimate} (too few seeds to tell)"
-    low, high = (unit(bound, "+") for bound in difference.interval)
-    return f"{estimate} [{low}, {high}]" + ("" if difference.is_real else " within noise")
+    low, high = difference.interval
+    text = f"{estimate} [{unit(low, '+')}, {unit(high, '+')}]"
+    return text if difference.is_real else f"{text} within noise"
 
 
 def _as_markdown(text: str) -> str:

@@ -35,6 +35,7 @@ class Result(Predictor):
     def of(
         cls, ending: Ending, history: Arrays, module: nn.Module, signature: ModelSignature
     ) -> Self:
+        """Build it from what a checkpoint holds."""
         summary = dict(ending.summary)
 
         def repeated(rows: int, *keys: str) -> Arrays:
@@ -52,8 +53,9 @@ class Result(Predictor):
 
     def __repr__(self) -> str:
         style = ".2%" if self.signature.classes else ".4g"
-        mean, p90 = (format(self.summary[key], style) for key in ("mean_error", "p90_error"))
-        return f"<Result of {self.summary['strategy']}: mean error {mean}, p90 {p90}>"
+        mean, p90 = self.summary["mean_error"], self.summary["p90_error"]
+        errors = f"mean error {mean:{style}}, p90 {p90:{style}}"
+        return f"<Result of {self.summary['strategy']}: {errors}>"
 
     def _repr_html_(self) -> str | None:
         return Outcome([self], [])._repr_html_()

@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from fedrobust._util.arrays import ModelState
 
+# Each user's weight in the sum of the changes, or None to get every user's own change.
+Weights = NDArray[np.float64] | None
+
 
 class Plan(NamedTuple):
     """What stays the same throughout a run, and decides the shapes that a path is built for."""

@@ -25,7 +25,7 @@ from fedrobust.training.local_step import LocalStep
 from fedrobust.training.paths.base import TrainingPath, Workload
 from fedrobust.training.paths.loop import LoopPath
 from fedrobust.training.paths.select import choose_path
-from fedrobust.training.requests import CohortUpdate, LocalWork, Plan, Scores
+from fedrobust.training.requests import CohortUpdate, LocalWork, Plan, Scores, Weights
 from fedrobust.training.schedule import Schedule, shuffled_epochs
 
 ROWS_PER_PIECE = 1 << 19
@@ -85,7 +85,7 @@ class Trainer:
         state: ModelState,
         users: Indices,
         example_range: ExampleRange,
-        weights: NDArray[np.float64] | None,
+        weights: Weights,
         work: LocalWork,
         step: LocalStep,
         shared: NDArray[Any] | None = None,

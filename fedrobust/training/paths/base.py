@@ -6,9 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -19,7 +17,7 @@ from fedrobust.models.loss import Loss, with_batch_axis
 from fedrobust.models.state import write_state
 from fedrobust.objectives.base import Objective
 from fedrobust.training.examples import Examples
-from fedrobust.training.requests import CohortUpdate
+from fedrobust.training.requests import CohortUpdate, Weights
 from fedrobust.training.schedule import Schedule
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -72,9 +70,7 @@ class TrainingPath(ABC):
                 part.sparse = False  # the same step, and every local option can take it
 
     @abstractmethod
-    def train(
-        self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64] | None
-    ) -> CohortUpdate:
+    def train(self, state: ModelState, schedule: Schedule, weights: Weights) -> CohortUpdate:
         """Run each user's steps from `state`, and add up the changes if there are weights."""
 
     def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -16,7 +16,7 @@ from fedrobust.data.federation import concatenated_ranges
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.paths.base import TrainingPath
 from fedrobust.training.paths.threads import map_in_order
-from fedrobust.training.requests import CohortUpdate
+from fedrobust.training.requests import CohortUpdate, Weights
 from fedrobust.training.schedule import Schedule
 
 # Takes rows and example rates, both (users, batch), and moves that many leading parameter rows.
@@ -61,9 +61,7 @@ class BatchedPath(TrainingPath):
         """Set the leading rows of a workspace."""
         parameters[:] = values
 
-    def train(
-        self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64] | None
-    ) -> CohortUpdate:
+    def train(self, state: ModelState, schedule: Schedule, weights: Weights) -> CohortUpdate:
         capacity = len(self.workspaces[0].parameters)
         order = np.argsort(-schedule.steps, kind="stable")
         steps = schedule.steps[order]

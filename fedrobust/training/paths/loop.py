@@ -19,7 +19,7 @@ from fedrobust.models.loss import with_batch_axis
 from fedrobust.models.state import buffers, flatten, trainable, unflatten, write_state
 from fedrobust.training.local_step import LocalStep, Tensors
 from fedrobust.training.paths.base import BatchNorm, TrainingPath, Workload, own_generator
-from fedrobust.training.requests import CohortUpdate
+from fedrobust.training.requests import CohortUpdate, Weights
 from fedrobust.training.schedule import Schedule
 
 NUMBERS_PER_FETCH = 1 << 17
@@ -61,9 +61,7 @@ class LoopPath(TrainingPath):
         self.module.train()
         write_state(self.module, state)
 
-    def train(
-        self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64] | None
-    ) -> CohortUpdate:
+    def train(self, state: ModelState, schedule: Schedule, weights: Weights) -> CohortUpdate:
         self._start_from(state)
         if self.is_irregular or not self._workload.behaviour:
             return self._train(state, schedule, weights)
@@ -76,9 +74,7 @@ class LoopPath(TrainingPath):
         self.is_irregular = True
         return self.train(state, schedule, weights)
 
-    def _train(
-        self, state: ModelState, schedule: Schedule, weights: NDArray[np.float64] | None
-    ) -> CohortUpdate:
+    def _train(self, state: ModelState, schedule: Schedule, weights: Weights) -> CohortUpdate:
         parameters: Tensors = list(trainable(self.module).values())
         starts = [parameter.detach().clone() for parameter in parameters]
         first_buffers = [buffer.detach().clone() for buffer in buffers(self.module).values()]

@@ -56,7 +56,7 @@ def linear_kernel(block: Block, batch_size: int, propagate: bool) -> Kernel:
     rows, width = product_tile(features, outputs, exact=True)
     # The inputs' gradient is built transposed, with examples in the lanes, so that the weights
     # can be read as they are stored.
-    lanes = -(-batch_size // LANES) * LANES
+    lanes = (batch_size + LANES - 1) // LANES * LANES
     back_rows, back_width = product_tile(features, lanes, exact=False)
 
     def backward(

@@ -1,5 +1,6 @@
 """Kernels of the forward pass. Each takes arrays with one row per user."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -111,7 +112,7 @@ def sparse_forward_kernel(block: Block, pairs: bool) -> Kernel:
     line, run, columns = block.width * channels, kernel_width * channels, out_width * pool
     # A narrow tile is all zeros more often, so take just enough sums to keep the CPU busy.
     width = product_tile(2, outputs, exact=False, whole_vectors=pairs)[1]
-    enough = -(-SUMS_IN_FLIGHT // len(vector_lengths(width)))
+    enough = math.ceil(SUMS_IN_FLIGHT / len(vector_lengths(width)))
     rows = max(size for size in range(1, enough + 1) if columns % size == 0)
     anchors = block.width - rows + 1
 
