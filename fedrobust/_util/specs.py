@@ -17,11 +17,15 @@ _IN_FILE = re.compile(r"(?P<file>.+?\.py):(?P<name>\w+):?(?P<arguments>.*)")
 
 
 class Spec(NamedTuple):
-    """A class or function, and the values that the text gives it. `subject` names it in errors."""
+    """A class or function, and the values that the text gives it.
+
+    `subject` names it in errors, and `name` is its key in the registry, if it is from there.
+    """
 
     factory: Callable[..., Any]
     values: dict[str, Any]
     subject: str
+    name: str = ""
 
     def build(self, *arguments: Any) -> Any:
         self.require_fit(len(arguments))
@@ -54,7 +58,7 @@ def parse_spec(
     if _normal(name) not in factories:
         own = ", or give path/to/file.py:Name" if files else ""
         raise InputError(f"unknown {kind} {name!r}; choose from {', '.join(registry)}{own}")
-    return Spec(factories[_normal(name)], _parse_values(arguments), subject)
+    return Spec(factories[_normal(name)], _parse_values(arguments), subject, _normal(name))
 
 
 def split_commas(text: str) -> list[str]:
@@ -70,13 +74,18 @@ def parse_value(text: str) -> Any:
     """Read a Python literal, or else keep the text."""
     try:
         return ast.literal_eval(text.strip())
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text.strip()
 
 
 def _parse_values(text: str) -> dict[str, Any]:
-    pairs = (pair.partition("=") for pair in split_commas(text) if pair.strip())
-    return {parse_key(key): parse_value(value) for key, _, value in pairs}
+    values: dict[str, Any] = {}
+    for key, _, value in (pair.partition("=") for pair in split_commas(text) if pair.strip()):
+        if parse_key(key) in values:
+            raise InputError(f"{parse_key(key)} is given twice in {text!r}")
+        # A label stays as it was typed: 1.10 is not 1.1.
+        values[parse_key(key)] = value.strip() if parse_key(key) == "label" else parse_value(value)
+    return values
 
 
 def _normal(name: str) -> str:

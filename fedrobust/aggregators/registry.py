@@ -1,4 +1,4 @@
-"""The built-in rules by name. A new rule is a file beside this one, and a line here."""
+"""The built-in rules by name."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -47,7 +47,8 @@ def run_script(
         ) as text:  # first, so that a bad folder is found at once
             text.touch()
             figure, tables = experiment(flags)
-            print(markdown := "\n".join(table.markdown() for table in tables))
+            markdown = "\n".join(table.markdown() for table in tables)
+            print(markdown)
             text.write_text(markdown, encoding="utf-8")
             with atomic_write(out / f"{name}.png") as picture:
                 figure.savefig(picture, dpi=140)

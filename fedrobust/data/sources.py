@@ -13,10 +13,10 @@ from typing import Any
 
 from fedrobust._util.errors import reading
 from fedrobust.data import named
+from fedrobust.data.array_files import OPTIONS, find_shards, is_idx, read_examples
 from fedrobust.data.federation import TEST, TRAIN, Federation
 from fedrobust.data.partition import Partition
 from fedrobust.data.readers import holds_images
-from fedrobust.data.shards import OPTIONS, find_shards, is_idx, read_examples
 from fedrobust.data.tables.folders import TABLES, Part, parts_of, stem_of, suffix_of, table_files
 from fedrobust.data.tables.format1 import Rereadable
 from fedrobust.errors import InputError
@@ -126,9 +126,8 @@ def _is_table(path: Path) -> bool:
     if _is_json(path):
         return bool(_RECORDS.match(_start_of(path)))
     if suffix not in (*TABLES, *OPTIONS) and not is_idx(path):
-        raise InputError(
-            f"cannot read {path}: expected CSV, TSV, a workbook, parquet, npz, JSON or HDF5"
-        )
+        suffixes = " ".join(dict.fromkeys((*TABLES, *OPTIONS)))
+        raise InputError(f"cannot read {path}: expected CSV or another of {suffixes}")
     return suffix in TABLES
 
 

@@ -31,9 +31,9 @@ def report(*folders: Folder | Sequence[Folder], out: Folder | None = None) -> Pa
         raise InputError("a report takes run folders, such as the `out` of simulate or sweep")
     paths = [Path(it).expanduser() for it in given]
     if len(paths) > 1 and not out:
-        raise InputError("name a folder for the joint report with --out")
+        raise InputError("name a folder for the joint report, with --out or out=")
     target = Path(out).expanduser() if out else paths[0]
-    if (target / "summary.json").exists() and [target] != paths:
+    if (target / "summary.json").exists() and [target.resolve()] != [it.resolve() for it in paths]:
         raise InputError(f"{target} holds a run with a report of its own; choose another folder")
     write_report(read_study(paths), target, parts=True)
     return target / "report.html"

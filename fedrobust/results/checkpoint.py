@@ -62,6 +62,7 @@ class RunState:
         server: None for a strategy whose state cannot be saved.
         ending: Set once the run is finished.
         failure: Set if it diverged, as it would again.
+        failed_rounds: The number of rounds that it was to have then.
         earlier: The finished run that this one extends, until this one is finished too.
     """
 
@@ -71,6 +72,7 @@ class RunState:
     history: Arrays = field(default_factory=dict)
     ending: Ending | None = None
     failure: Failure | None = None
+    failed_rounds: int = 0
     earlier: "RunState | None" = None
 
     @property
@@ -111,6 +113,7 @@ def _to_arrays(state: RunState) -> Arrays:
         arrays |= joined(users=ending.users, weights=ending.weights, attacks=ending.attacks)
     if state.failure:
         arrays["failure"] = _as_json(state.failure._asdict())
+        arrays["failed_rounds"] = np.array(state.failed_rounds)
     if state.earlier:
         arrays |= joined(earlier=_to_arrays(state.earlier))
     return arrays
@@ -137,6 +140,7 @@ def _from_arrays(arrays: Arrays) -> RunState:
         )
     if "failure" in arrays:
         state.failure = Failure(**json.loads(arrays["failure"].item()))
+        state.failed_rounds = int(arrays.get("failed_rounds", 0))
     if earlier := section(arrays, "earlier"):
         state.earlier = _from_arrays(earlier)
     return state

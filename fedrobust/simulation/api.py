@@ -105,6 +105,11 @@ def sweep(
         raise InputError("a sweep takes seeds=, a sequence")
     if out is None and (resume or run_options.tensorboard):
         raise InputError("resume and tensorboard need a run folder: pass out=")
+    if not isinstance(out, str | PathLike | None):
+        raise InputError(f"out must be the path of a folder; got {out!r}")
+    callbacks = as_list(callbacks or ())
+    if not all(map(callable, callbacks)):
+        raise InputError(f"callbacks must be functions that take a RoundReport; got {callbacks!r}")
     plan = Plan(strategies, seeds, settings, vary, preset)
 
     # PyTorch takes a second or two to import, so mistakes in the arguments are reported first.
@@ -112,4 +117,4 @@ def sweep(
     from fedrobust.simulation.launch import launch
 
     folder = None if out is None else RunFolder(Path(out), resume or resume is None)
-    return launch(data, model, plan, run_options, as_list(callbacks), folder)
+    return launch(data, model, plan, run_options, callbacks, folder)

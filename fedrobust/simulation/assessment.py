@@ -84,5 +84,5 @@ class Assessment:
             with own_generator(device) as generator:
                 generator.manual_seed(settings.seed)
                 misses = torch.cat([parse_attack(text).errors(model, it) for it in batches()])
-            amounts = (misses * examples.unit).double().cpu().numpy()
-            errors[text] = user_means(amounts, sizes, loss.counts(data.labels[rows]))
+            values = (misses * examples.unit).double().cpu().numpy()
+            errors[text] = user_means(values, sizes, loss.counts(data.labels[rows]))

@@ -20,7 +20,8 @@ def shared_config(folder: RunFolder | None) -> Config | None:
 def with_old_defaults(run: RunSpec) -> RunSpec:
     strategy, settings = run.strategy, run.settings
     if isinstance(strategy, TrimmedMean) and strategy.trim:
-        start_from(strategy := copy.copy(strategy), {"fewest_trimmed": 0})
+        strategy = copy.copy(strategy)
+        start_from(strategy, {"fewest_trimmed": 0})
     split = "users" if settings.split == "auto" else settings.split
     return run._replace(strategy=strategy, settings=replace(settings, split=split, buffers="mean"))
 

@@ -21,12 +21,15 @@ MAX_RUNS = 10_000
 
 
 class RunSpec(NamedTuple):
-    """One run. Reports have a row for each `label`, and folders resume by it."""
+    """One run. Reports have a row for each `label`, and folders resume by it.
+
+    `given_label` is the part of it that the user chose, if any.
+    """
 
     label: str
     strategy: Strategy
     settings: Settings
-    is_labelled: bool = False
+    given_label: str | None = None
 
     @property
     def name(self) -> str:
@@ -55,6 +58,8 @@ class Plan:
             specs = [StrategySpec(it, preset) for it in as_list(strategies)]
         self._seeds = list(dict.fromkeys(as_list(seeds)))
         self._settings, self._preset = settings, preset
+        if not isinstance(vary, Mapping | None):
+            raise InputError(f"vary must map keys to values, as {{'lr': [0.1, 0.2]}}; got {vary!r}")
         values = {key: as_list(it) for key, it in (vary or {}).items()}
         count = len(specs) * len(self._seeds) * math.prod(map(len, values.values()))
         if not count:
@@ -73,9 +78,9 @@ class Plan:
         return [
             RunSpec(
                 variant.label,
-                copy.deepcopy(variant.strategy) if are_several else variant.strategy,
+                _copy_of(variant) if are_several else variant.strategy,
                 make_settings({**defaults, **self._settings, **variant.settings, "seed": seed}),
-                variant.is_labelled,
+                variant.given_label,
             )
             for seed, variant in itertools.product(self._seeds, self._variants)
         ]
@@ -103,6 +108,13 @@ def as_list(values: Any) -> list[Any]:
     )
 
 
+def _copy_of(variant: Variant) -> Strategy:
+    try:
+        return copy.deepcopy(variant.strategy)
+    except TypeError as error:
+        raise InputError(f"each run needs a copy of {variant.label}, but: {error}") from error
+
+
 def _variants(specs: list[StrategySpec], vary: dict[str, list[Any]]) -> list[Variant]:
     if unused := [key for key in vary if not any(spec.is_open(key) for spec in specs)]:
         raise InputError(f"no strategy has a parameter {min(unused)!r} left open to vary")
@@ -115,7 +127,7 @@ def _variants(specs: list[StrategySpec], vary: dict[str, list[Any]]) -> list[Var
                 is_repeat = method_of(variant.strategy) == method_of(twin.strategy)
                 if spec.is_text and is_repeat and variant.settings == twin.settings:
                     continue
-                if variant.is_labelled:
+                if variant.given_label or twin.given_label:
                     raise InputError(f"two strategies have the label {variant.label!r}")
                 variant = variant._replace(label=f"{variant.label} #{len(variants) + 1}")
             variants[variant.label] = variant

@@ -113,8 +113,7 @@ class Run:
             for callback in callbacks:
                 with wrap_user_errors("a callback", round):
                     answer = callback(report)
-                if isinstance(answer, bool | np.bool_) and answer:
-                    self._stopped = True
+                self._stopped |= _is_true(answer)
             if time.monotonic() > deadline:
                 break
         self.paused_at = time.perf_counter()
@@ -185,3 +184,9 @@ class Run:
         if caveat := self.server.caveat():
             summary["caveat"] = caveat
         return summary
+
+
+def _is_true(answer: Any) -> bool:
+    """A comparison of arrays or tensors counts too. What a logger happens to return does not."""
+    is_one_value = getattr(answer, "shape", None) in ((), (1,))
+    return (answer.item() if is_one_value else answer) is True

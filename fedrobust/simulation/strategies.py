@@ -23,7 +23,7 @@ class Variant(NamedTuple):
     label: str
     strategy: Strategy
     settings: dict[str, Any]
-    is_labelled: bool
+    given_label: str | None
 
 
 class StrategySpec:
@@ -38,11 +38,7 @@ class StrategySpec:
         else:
             self._spec, self._name = Spec(lambda: given, {}, "strategy"), describe(_checked(given))
         self._parameters = inspect.signature(self._spec.factory).parameters
-        self._tuned = (
-            TUNED_RULES.get((preset, self._name.partition(":")[0].strip().lower()), {})
-            if self.is_text
-            else {}
-        )
+        self._tuned = TUNED_RULES.get((preset, self._spec.name), {})
         in_text = None if "label" in self._parameters else self._spec.values.pop("label", None)
         self._label = in_text if label is None else label
         if self._label is not None and not str(self._label).strip():
@@ -64,7 +60,7 @@ class StrategySpec:
         if varied:
             label += "," if "=" in label else ":"
             label += ",".join(f"{key}={value}" for key, value in varied.items())
-        return Variant(label, _checked(built), settings, self._label is not None)
+        return Variant(label, _checked(built), settings, self._label and str(self._label))
 
 
 def _parsed(text: str) -> Spec:

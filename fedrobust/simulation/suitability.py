@@ -56,7 +56,8 @@ def _require_counted_rows(data: Federation, loss: Loss, settings: Settings) -> N
             data, split.users, user_keys(data.users[split.users])
         )
         counted = np.repeat(split.users, sizes)[loss.counts(data.labels[rows])]
-        if len(without := np.setdiff1d(split.users, counted)):
+        without = np.setdiff1d(split.users, counted)
+        if len(without):
             raise InputError(
                 f"the loss ignores all the {name} examples of user {data.users[without[0]]}, who "
                 "therefore has no loss and no error; leave that user, or the ignored rows, out"
@@ -66,7 +67,8 @@ def _require_counted_rows(data: Federation, loss: Loss, settings: Settings) -> N
 def _check_objectives(prepared: Prepared, runs: list[RunSpec], attacks: Sequence[str]) -> None:
     data, signature = prepared.data, prepared.signature
     module, loss = prepared.match.module, prepared.match.loss
-    chosen = {text: parse_objective(text) for run in runs if (text := run.settings.objective)}
+    texts = dict.fromkeys(run.settings.objective for run in runs)
+    chosen = {text: parse_objective(text) for text in texts if text}
     for text, part in (*chosen.items(), *((text, parse_attack(text)) for text in attacks)):
         if isinstance(part, FiniteMax | Trades | Renyi) and (
             (signature.threshold and loss.threshold) or not data.classes

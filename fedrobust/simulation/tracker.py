@@ -1,5 +1,6 @@
 """Keeps each run's state, result or failure, in memory and in the run folder if there is one."""
 
+import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -65,9 +66,10 @@ class Tracker:
         configs = [_config(job) for job in self._jobs]
         names = folder.saved_names(configs)
         for job, config in zip(self._jobs, configs, strict=True):
-            if not job.spec.is_labelled:
-                config["strategy"] = names.get(job.spec.label, job.spec.label)
-                job.spec = job.spec._replace(label=config["strategy"])
+            saved = names.get(job.spec.label)
+            # With `vary` added or dropped, a label may differ in the values that follow it.
+            if saved and job.spec.given_label in (None, saved, re.split("[:,]", saved)[0]):
+                config["strategy"], job.spec = saved, job.spec._replace(label=saved)
         self._files = dict(zip(self._jobs, folder.adopt(shared, configs), strict=True))
         for job, files in self._files.items():
             job.shards, job.state = files.shards, files.load()
@@ -95,7 +97,10 @@ class Tracker:
         self._failures[job] = Failure(job.spec.label, job.spec.settings.seed, str(error))
         # It would diverge again. Any other error may be mended, so that run is tried again.
         if self.folder and isinstance(error, DivergedError):
-            self._files[job].save(replace(job.state, failure=self._failures[job]))
+            rounds = job.spec.settings.rounds
+            self._files[job].save(
+                replace(job.state, failure=self._failures[job], failed_rounds=rounds)
+            )
 
     def is_finished(self, job: Job) -> bool:
         return job in self._results
@@ -117,13 +122,15 @@ class Tracker:
         self.folder.summarize(results, self.outcome.failures, provenance)
 
     def _pick_up(self, job: Job) -> None:
-        state = job.state
+        state, rounds = job.state, job.spec.settings.rounds
+        if state.failure and rounds < state.failed_rounds:  # it may now end before it diverges
+            state = job.state = state.earlier or replace(state, failure=None)
         if state.failure:
             self._failures[job] = state.failure
         elif not state.ending:
             if not state.model and self._files[job].was_finished:
                 notices.print(f"{job.spec.name} has lost its checkpoint, so it is trained again")
-        elif state.ending.summary["settings"]["rounds"] == job.spec.settings.rounds:
+        elif state.ending.summary["settings"]["rounds"] == rounds:
             self._finish(job)
         elif state.server:
             job.state = replace(state, ending=None, earlier=state)

@@ -13,9 +13,9 @@ from pyarrow import parquet
 
 import fedrobust as fr
 from fedrobust.data import cache, named, readers
+from fedrobust.data.array_files import read_examples
 from fedrobust.data.federation import SPLITS
 from fedrobust.data.format1 import as_in_format_1
-from fedrobust.data.shards import read_examples
 from tests.support.data import idx
 
 COLOUR = np.random.default_rng(0).integers(256, size=(12, 6, 5, 3), dtype=np.uint8)
@@ -87,7 +87,7 @@ def test_a_split_follows_its_rows_through_the_cache_partitions_and_selections(
         write_leaf(tmp_path / folder / "0.json", {u: ([[number]] * 2, [0, 1]) for u in users})
     first = fr.load(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr("fedrobust.data.shards.read_shards", None)
+        patch.setattr("fedrobust.data.array_files.read_shards", None)
         cached, dealt = fr.load(tmp_path), fr.load(tmp_path, partition="iid:users=3")
     for data in (first, cached, dealt, first.select(np.array([1, 4]))):
         assert data.splits.dtype == np.int8

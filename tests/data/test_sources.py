@@ -50,7 +50,7 @@ def test_a_conversion_is_cached_privately_until_the_file_changes(tmp_path, monke
     (path := tmp_path / "data.parquet").write_bytes(PARQUET)
     first = fr.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr("fedrobust.data.shards.read_parquet", None)
+        patch.setattr("fedrobust.data.array_files.read_parquet", None)
         again = fr.load(path)
     assert np.array_equal(again.features, first.features)
     assert again.select(np.arange(12)).fingerprint == again.fingerprint == first.fingerprint

@@ -12,7 +12,7 @@ from fedrobust.data.schema import Schema
 from fedrobust.data.tables.delimited import Cells
 from fedrobust.data.tables.encoding import encode
 from fedrobust.data.tables.folders import table_files
-from fedrobust.data.tables.forms import read_cells
+from fedrobust.data.tables.formats import read_cells
 from fedrobust.data.tables.names import position_of
 from fedrobust.data.tables.records import cells_in_memory
 from fedrobust.data.tables.summaries import label_columns, summary_rows

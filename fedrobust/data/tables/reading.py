@@ -22,7 +22,7 @@ from fedrobust.data.schema import Schema
 from fedrobust.data.tables.delimited import Cells
 from fedrobust.data.tables.encoding import describe_column, encode, read_target
 from fedrobust.data.tables.folders import Part
-from fedrobust.data.tables.forms import read_cells
+from fedrobust.data.tables.formats import read_cells
 from fedrobust.data.tables.identifiers import Keys, is_named_as_code, is_unnamed
 from fedrobust.data.tables.joining import joined
 from fedrobust.data.tables.names import listed, position_of

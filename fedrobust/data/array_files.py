@@ -1,5 +1,6 @@
 """Finds and reads the files of data that is not a table."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ def _without_subsets(shards: list[Path]) -> list[Path]:
 
 
 def is_idx(path: Path) -> bool:
-    return "-idx" in path.name
+    return bool(re.search(r"-idx\d.ubyte", path.name))
 
 
 def read_examples(
