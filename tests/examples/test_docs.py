@@ -8,6 +8,12 @@ from tests.support.files import PAGES, ROOT, python_examples
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path", "glyphs_generated_once")]
 
 
+@pytest.fixture(autouse=True)
+def one_core(monkeypatch):
+    """So that no example starts Ray by default, which only takes longer here."""
+    monkeypatch.setattr("fedrobust.runtime.placement.usable_cores", lambda: 1)
+
+
 def every(pages):
     chosen = [page for page in pages if python_examples(page.read_text(encoding="utf-8"))]
     assert chosen

@@ -164,6 +164,12 @@ def test_the_command_reports_each_users_error_under_attack(monkeypatch, capsys, 
     assert read_csv("o/users.csv") == before
 
 
+def selectively_penalised(outputs, labels):
+    """Its shapes depend on the labels, which vmap cannot follow."""
+    penalty = outputs[labels > 0].square().sum()
+    return nn.functional.cross_entropy(outputs, labels) + 1e-3 * penalty
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -171,7 +177,7 @@ def test_the_command_reports_each_users_error_under_attack(monkeypatch, capsys, 
         ({"objective": "pgd:radius=1"}, "its parameters are: epsilon, steps, step_size"),
         ({"objective": "trades:epsilon=-1"}, "epsilon must be"),
         ({"objective": "wasserstein", "loss": nn.CrossEntropyLoss(torch.rand(3))}, "plain mean"),
-        ({"attacks": "fgsm", "loss": lambda out, y: out[y > 0].sum()}, "each example's loss"),
+        ({"attacks": "fgsm", "loss": selectively_penalised}, "each example's loss"),
         ({"attacks": [Pgd()]}, "must be text"),
         ({"objective": "renyi"}, "needs a sensitive attribute"),
         ({"attacks": "pgd:restarts=-1"}, "restarts must be"),

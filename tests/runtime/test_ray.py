@@ -30,6 +30,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one session")]
 CROWD = random_federation(np.random.default_rng(0).integers(1, 40, 640))
 
 
+def with_dropout():
+    return nn.Sequential(nn.Dropout(0.3), nn.Linear(6, 3))
+
+
 def simulate(model="mlp", **options):
     fixed = {"users_per_round": 300, "precision": "float32", "progress": False}
     return fr.simulate(CROWD, model, "minmax", **fixed | options)
@@ -67,7 +71,7 @@ def cluster(tmp_path_factory):
 
 @pytest.mark.usefixtures("cluster")
 class TestInACallersSession:
-    @pytest.mark.parametrize("model", ["mlp", nn.Sequential(nn.Dropout(0.3), nn.Linear(6, 3))])
+    @pytest.mark.parametrize("model", ["mlp", with_dropout])
     def test_ray_agrees_with_in_process_and_is_left_running(self, model):
         on_ray, in_process = (simulate(model, rounds=1, workers=count) for count in (2, 0))
         assert flat(on_ray.model) == pytest.approx(flat(in_process.model), abs=1e-6)

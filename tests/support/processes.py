@@ -46,7 +46,7 @@ def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.002)
+        time.sleep(0.02)
 
 
 def listens(port):

@@ -285,6 +285,7 @@ def test_from_a_csv_and_a_module_to_predictions_on_new_rows(capsys, target, in_t
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_report")
 def test_adult_without_a_header_and_as_a_spreadsheet_saves_it(real_adult, tmp_path):
     raw = real_adult / "adult.data"
     rows = [line.split(", ") for line in raw.read_text().splitlines() if line]
@@ -298,6 +299,6 @@ def test_adult_without_a_header_and_as_a_spreadsheet_saves_it(real_adult, tmp_pa
         == fr.load(tmp_path / "renamed.csv", user_column=14, target=15).fingerprint
     )
     flags = ["--strategy", "fedavg", "--rounds", "20", "--seed", "1", "--out", str(tmp_path / "o")]
-    assert main(["run", "--data", str(raw), *flags]) == 0
+    assert main(["run", "--data", str(raw), "--workers", "0", *flags]) == 0
     assert json.loads((tmp_path / "o/summary.json").read_text())["runs"][0]["mean_error"] < 0.25
     assert len(fr.load_model(tmp_path / "o").predict(real_adult / "adult.test")) == 16_281

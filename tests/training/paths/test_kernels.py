@@ -38,7 +38,7 @@ SEEDS = range(int(os.environ.get("RANDOM_NETWORKS", 10)))
 
 
 @pytest.mark.parametrize(
-    "seed", [*SEEDS[:3], *(pytest.param(seed, marks=pytest.mark.slow) for seed in SEEDS[3:])]
+    "seed", [pytest.param(it, marks=() if it in (0, 2, 3) else pytest.mark.slow) for it in SEEDS]
 )
 def test_one_step_matches_autograd_on_random_shapes(build, seed):
     module, shape, classes = random_network(seed)
