@@ -9,12 +9,12 @@ import sys
 from typing import Any
 
 import torch
-from fedrobust.training.paths.fused.cpu.stage import Rows, Stage
 
 from fedrobust._util.arrays import ModelState
 from fedrobust.cli import run
 from fedrobust.training.paths.base import Workload
 from fedrobust.training.paths.fused.cpu import path, stage
+from fedrobust.training.paths.fused.cpu.stage import Rows, Stage
 
 
 def round_in_place(array: Rows) -> Rows:

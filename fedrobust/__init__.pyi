@@ -1,4 +1,5 @@
-# The public names. Each is imported on first use.
+# The public names. Each is imported on first use. `report` is named through `api`: from its own
+# package, lazy_loader would change this module's class, and Ray could not send code that uses it.
 from .aggregators.afl import AFL as AFL
 from .aggregators.base import Aggregator as Aggregator
 from .aggregators.base import Cohort as Cohort
@@ -25,11 +26,11 @@ from .flower.deployment import Deployment as Deployment
 from .flower.interop.apps import flower_grid as flower_grid
 from .flower.interop.apps import run_flower_apps as run_flower_apps
 from .flower.interop.robust_fedavg import RobustFedAvg as RobustFedAvg
-from .report import report as report
 from .results.predictor import Predictor as Predictor
 from .results.predictor import load_model as load_model
 from .results.result import Outcome as Outcome
 from .results.result import Result as Result
+from .simulation.api import report as report
 from .simulation.api import simulate as simulate
 from .simulation.api import sweep as sweep
 from .simulation.run import RoundReport as RoundReport

@@ -18,3 +18,9 @@ def test_the_version_is_the_same_in_both_places():
     assert (
         tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == fr.__version__
     )
+
+
+def test_code_that_uses_the_package_can_be_sent_to_a_worker():
+    from ray import cloudpickle
+
+    assert cloudpickle.loads(cloudpickle.dumps(lambda: fr.report))() is fr.report

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 from fedrobust.errors import DivergedError, InputError
+from fedrobust.report import report as report
 from fedrobust.simulation.options import Options, separate
 from fedrobust.simulation.plan import Plan, as_list
 
