@@ -13,6 +13,9 @@ from fedrobust._util.version import __version__ as __version__
 # At once, so that the name means the function whether or not its package has been used.
 from fedrobust.report import report as report
 
+# So that a card runs as many streams side by side as there are lanes. CUDA reads it as it starts.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
 # Flower would otherwise contact its makers' servers. It reads the first variable only once, when
 # it is imported, which may have happened already.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")

@@ -6,17 +6,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrobust._util.devices import to_host
+
 Arrays = dict[str, NDArray[Any]]
 
 
 class ModelState(NamedTuple):
     """A model, or a change to one, as two flat vectors.
 
-    Trainable parameters are float32. Buffers, such as BatchNorm's statistics, are float64.
+    Trainable parameters are float32. Buffers, such as BatchNorm's statistics, are float64. Each
+    is a NumPy array, or a tensor that stays on its GPU: see `devices.py`.
     """
 
-    parameters: NDArray[Any]
-    buffers: NDArray[Any]
+    parameters: Any
+    buffers: Any
+
+    def on_host(self) -> "ModelState":
+        return ModelState(to_host(self.parameters), to_host(self.buffers))
 
 
 def joined(**sections: Mapping[str, NDArray[Any]]) -> Arrays:

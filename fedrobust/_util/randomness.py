@@ -59,4 +59,10 @@ def shuffled_ranges(lengths: NDArray[np.int64], keys: Keys) -> NDArray[np.int64]
     # One sort shuffles them all: the range's number in the high bits, a random draw below.
     draws = fold_in(np.repeat(keys, lengths), within) >> np.uint64(24)
     number = np.repeat(np.arange(len(lengths), dtype=np.uint64), lengths)
-    return within[np.argsort(number << np.uint64(40) | draws)]
+    ranks = number << np.uint64(40) | draws
+    # Sorting values is several times as fast as sorting positions, if there is room to carry those.
+    bits = int(lengths.max(initial=0)).bit_length()
+    if len(lengths).bit_length() + bits > 24:
+        return within[np.argsort(ranks)]
+    packed = np.sort(ranks << np.uint64(bits) | within.view(np.uint64))
+    return (packed & np.uint64((1 << bits) - 1)).view(np.int64)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedrobust._util.devices import library_of, like, to_host
 from fedrobust._util.errors import require_between
 from fedrobust.aggregators.base import Cohort, Updates, Vector, WeightedRule
 
@@ -39,15 +40,16 @@ class QFedAvg(WeightedRule):
         return weights / weights.sum()
 
     def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
-        curvatures = self.q * np.vecdot(updates, updates) / (cohort.lr * _positive_losses(cohort))
+        squares = to_host(library_of(updates).linalg.vecdot(updates, updates))
+        curvatures = self.q * squares / (cohort.lr * _positive_losses(cohort))
         divisor = 1 + weights @ curvatures
         self.state["steps"] = self.state.get("steps", 0) + 1
         self.state["sum_of_factors"] = self.state.get("sum_of_factors", 0) + float(1 / divisor)
-        return (weights / divisor).astype(updates.dtype) @ updates
+        return like(weights / divisor, updates) @ updates
 
     def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> ArrayLike:
         if type(self).combine is QFedAvg.combine:
-            return weights @ changes
+            return like(weights, changes) @ changes
         return super().combine_buffers(changes, weights, cohort)
 
     def caveat(self) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrobust._util.devices import like, to_host
 from fedrobust._util.errors import wrap_user_errors
 from fedrobust._util.fingerprints import fingerprint
 from fedrobust._util.seeding import seeded_globals
@@ -27,6 +28,7 @@ class RunningRule:
         # Seeding takes a good part of a fast round, and built-in rules draw nothing.
         is_built_in = type(aggregator).__module__.startswith(f"{__package__}.")
         self._seed = None if is_built_in else seed
+        self._takes_tensors = is_built_in  # a user's own rule gets NumPy
         self._aggregator, self.name = aggregator, type(aggregator).__name__
         self.needs_losses = aggregator.needs_losses
         self.needs_updates = (
@@ -62,9 +64,10 @@ class RunningRule:
         raise InputError(f"{self.name}.weights returned {problem} in round {cohort.round}")
 
     def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
+        updates = updates if self._takes_tensors else to_host(updates)
         with self._calling("combine", cohort.round):
             combined = self._aggregator.combine(updates, weights / weights.sum(), cohort)
-            update = np.asarray(combined, updates.dtype)
+            update = like(combined, updates)
         if update.shape != updates.shape[1:]:
             raise InputError(
                 f"{self.name}.combine returned shape {update.shape} for {updates.shape[1]} "
@@ -73,9 +76,10 @@ class RunningRule:
         return update
 
     def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> Vector:
+        changes = changes if self._takes_tensors else to_host(changes)
         with self._calling("combine_buffers", cohort.round):
             combined = self._aggregator.combine_buffers(changes, weights / weights.sum(), cohort)
-            return np.asarray(combined, changes.dtype).reshape(changes.shape[1:])
+            return like(combined, changes).reshape(changes.shape[1:])
 
     def unsaveable(self) -> list[str]:
         """Name what the rule remembers that a checkpoint would lose."""

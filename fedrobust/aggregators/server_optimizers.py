@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fedrobust._util.devices import is_on_device, library_of, like
 from fedrobust._util.errors import require_between, require_choice, require_positive
 from fedrobust.aggregators.base import Updates
 
@@ -44,16 +45,23 @@ class ServerOptimizer:
         """Return the new parameters, or None, with the state untouched, if they are not finite."""
         state: dict[str, Any] = {}
         direction: Any = update
+        library = library_of(update)
+        self.state = {name: like(moment, update) for name, moment in self.state.items()}
         if self.kind == "momentum":
             direction = state["mean"] = self.momentum * self.state.get("mean", 0) + update
         elif self.kind != "sgd":
             mean = self.momentum * self.state.get("mean", 0) + (1 - self.momentum) * update
             squares, square = self.state.get("squares", 0), update * update
-            pull = square - squares if self.kind == "adam" else square * np.sign(square - squares)
+            pull = (
+                square - squares if self.kind == "adam" else square * library.sign(square - squares)
+            )
             state = {"mean": mean, "squares": squares + (1 - BETA2) * pull}
-            direction = mean / (np.sqrt(state["squares"]) + EPSILON)
+            direction = mean / (library.sqrt(state["squares"]) + EPSILON)
         moved = parameters + decay * (self.lr or DEFAULT_RATES[self.kind]) * direction
-        if not all(np.isfinite(array).all() for array in (moved, *state.values())):
-            return None
+        # An update on a GPU lies among users' finite changes, so a plain step needs no wait for it.
+        if not (self.is_plain and is_on_device(update)):
+            finite = [library.isfinite(array).all() for array in (moved, *state.values())]
+            if not library.stack(finite).all():
+                return None
         self.state = state
         return moved

@@ -1,6 +1,7 @@
 """All users' examples in contiguous arrays."""
 
 import hashlib
+import heapq
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,6 +33,18 @@ def concatenated_ranges(starts: Indices, lengths: Indices) -> Indices:
     """Join `arange(start, start + length)` for each pair, without a Python loop."""
     before = np.cumsum(lengths) - lengths
     return np.arange(lengths.sum()) + np.repeat(starts - before, lengths)
+
+
+def deal_by_size(sizes: Indices, shards: int) -> Indices:
+    """Give each user, largest first, to the shard with the fewest examples so far."""
+    dealt = np.zeros(len(sizes), np.int64)
+    if shards > 1:
+        loads = [(0, shard) for shard in range(shards)]
+        for user in np.argsort(-sizes, kind="stable").tolist():
+            load, shard = loads[0]
+            dealt[user] = shard
+            heapq.heapreplace(loads, (load + int(sizes[user]), shard))
+    return dealt
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,7 +11,8 @@ from fedrobust._util.arrays import ModelState
 from fedrobust.data.federation import Indices
 from fedrobust.data.scaling import Scaling
 from fedrobust.data.split import ExampleRange, given_sizes
-from fedrobust.flower.protocol import decode, encode
+from fedrobust.flower.protocol import decode
+from fedrobust.flower.references import refer_to
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.requests import LocalWork, Plan
 from fedrobust.training.trainer import Trainer
@@ -45,7 +46,7 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
         given = given_sizes(data)
         if given is not None:
             hosted["given"] = given
-        return _reply(message, hosted=encode(**hosted), node=node)
+        return _reply(message, hosted=refer_to(**hosted), node=node)
 
     def disclosable(trainer: Trainer, message: Message) -> tuple[Indices, ExampleRange]:
         users, example_range = _asked(message)
@@ -56,20 +57,20 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
     def take_totals(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
         totals = trainer.totals(*disclosable(trainer, message))
-        return _reply_about(message, trainer, totals=encode(**totals._asdict()))
+        return _reply_about(message, trainer, totals=refer_to(**totals._asdict()))
 
     @app.query("targets")
     def count_targets(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
         values, counts = trainer.typical_targets(*disclosable(trainer, message))
-        return _reply_about(message, trainer, targets=encode(values=values, counts=counts))
+        return _reply_about(message, trainer, targets=refer_to(values=values, counts=counts))
 
     @app.query("constant")
     def score_constant(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
-        prediction = message.content.array_records["constant"]["prediction"].numpy().item()
+        prediction = _array(message, "constant", "prediction").item()
         errors = trainer.constant_errors(prediction, *_asked(message))
-        return _reply_about(message, trainer, scores=encode(errors=errors))
+        return _reply_about(message, trainer, scores=refer_to(errors=errors))
 
     @app.query("path")
     def name_path(message: Message, context: Context) -> Message:
@@ -85,30 +86,31 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
         if "work" in message.content:
             work = _read(LocalWork, message, "work")
             scores = scores._replace(losses=trainer.objective_values(model, *_asked(message), work))
-        return _reply_about(message, trainer, scores=encode(**scores._asdict()))
+        return _reply_about(message, trainer, scores=refer_to(**scores._asdict()))
 
     @app.query("counts")
     def count(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
         _prepare(trainer, message)
         counts = trainer.joint_counts(_read(ModelState, message, "model"), *_asked(message))
-        return _reply_about(message, trainer, counts=encode(joint=counts.ravel()))
+        return _reply_about(message, trainer, counts=refer_to(joint=counts.ravel()))
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
         _prepare(trainer, message)
-        weights = message.content.array_records["users"].get("weights")
-        shared = message.content.array_records.get("shared")
         update = trainer.train(
             _read(ModelState, message, "model"),
             *_asked(message),
-            weights.numpy() if weights else None,
+            _array(message, "users", "weights"),
             _read(LocalWork, message, "work"),
             _read(LocalStep, message, "step"),
-            shared["penalty_gradient"].numpy() if shared else None,
+            _array(message, "shared", "penalty_gradient"),
         )
-        change, outcome = encode(**update.change._asdict()), encode(failed=update.failed)
+        if "next" in message.content:
+            cohort, work = _array(message, "next", "positions"), _read(LocalWork, message, "work")
+            trainer.look_ahead(cohort, _asked(message)[1], work)
+        change, outcome = refer_to(**update.change._asdict()), refer_to(failed=update.failed)
         return _reply_about(message, trainer, change=change, outcome=outcome)
 
     return app
@@ -119,18 +121,23 @@ def _read(kind: type[Any], message: Message, name: str) -> Any:
     return decode(kind, record)
 
 
+def _array(message: Message, record: str, name: str) -> Any:
+    """Return None for an array that the message does not have."""
+    arrays: Any = message.content.get(record, {})
+    return arrays[name].numpy() if name in arrays else None
+
+
 def _prepare(trainer: Trainer, message: Message) -> str:
     return trainer.prepare(_read(Plan, message, "plan"), _read(Scaling, message, "scaling"))
 
 
 def _asked(message: Message) -> tuple[Indices, ExampleRange]:
-    users = message.content.array_records["users"]["positions"].numpy()
-    return users, _read(ExampleRange, message, "range")
+    return _array(message, "users", "positions"), _read(ExampleRange, message, "range")
 
 
 def _reply_about(message: Message, trainer: Trainer, **records: Any) -> Message:
-    ids = trainer.federation.users[_asked(message)[0]]
-    return _reply(message, users=encode(ids=ids), **records)
+    ids = trainer.federation.users[_array(message, "users", "positions")]
+    return _reply(message, users=refer_to(ids=ids), **records)
 
 
 def _reply(message: Message, **records: Any) -> Message:

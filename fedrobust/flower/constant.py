@@ -7,7 +7,7 @@ import numpy as np
 from fedrobust.aggregators.base import Vector
 from fedrobust.data.split import TEST, TRAIN, VALIDATION, Split
 from fedrobust.flower.nodes import Nodes
-from fedrobust.flower.protocol import encode
+from fedrobust.flower.references import refer_to
 from fedrobust.metrics.summary import error_statistics
 from fedrobust.settings import FEW_USERS
 
@@ -43,7 +43,7 @@ def _best_constant(nodes: Nodes, training: Split) -> float:
 
 
 def _errors(nodes: Nodes, split: Split, prediction: float) -> Vector:
-    request = nodes.request("query.constant", split, constant=encode(prediction=prediction))
+    request = nodes.request("query.constant", split, constant=refer_to(prediction=prediction))
     errors = np.empty(len(split.users))
     for members, reply in zip(request.members, nodes.exchange(request), strict=True):
         errors[members] = reply.array("scores", "errors", members.shape)

@@ -1,6 +1,5 @@
 """The server's view of the nodes: who hosts which users, and how work is dealt out to them."""
 
-import heapq
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,11 +10,12 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from fedrobust.data.federation import SPLITS, Indices
+from fedrobust.data.federation import SPLITS, Indices, deal_by_size
 from fedrobust.data.scaling import ScalingKind
 from fedrobust.data.split import Split
 from fedrobust.errors import FedrobustError
-from fedrobust.flower.protocol import Reply, encode
+from fedrobust.flower.protocol import Reply
+from fedrobust.flower.references import refer_to
 
 SECONDS_TO_JOIN = 120
 SECONDS_TO_REPLY = 3600
@@ -94,7 +94,7 @@ class Nodes:
             ]
             self.given = np.concatenate(given)[order]
         self._group = np.repeat(np.arange(len(ids)), [len(part) for part in ids])[order]
-        self._position_on_node = np.concatenate([np.arange(len(part)) for part in ids])[order]
+        self.position_on_node = np.concatenate([np.arange(len(part)) for part in ids])[order]
 
     def request(
         self,
@@ -115,8 +115,8 @@ class Nodes:
                 members = in_group[shards == shard]
                 if len(members):
                     per_user = {} if weights is None else {"weights": weights[members]}
-                    positions = self._position_on_node[split.users[members]]
-                    content = records | {"users": encode(positions=positions, **per_user)}
+                    positions = self.position_on_node[split.users[members]]
+                    content = records | {"users": refer_to(positions=positions, **per_user)}
                     request.messages.append(Message(RecordDict(content), node, kind))
                     request.members.append(members)
         return request
@@ -136,18 +136,6 @@ def _hosted(reply: Reply) -> tuple[NDArray[Any], Indices]:
     if (sizes < 1).any():
         raise reply.fault("lists a user with no examples")
     return ids, sizes
-
-
-def deal_by_size(sizes: Indices, shards: int) -> Indices:
-    """Give each user, largest first, to the shard with the fewest examples so far."""
-    dealt = np.zeros(len(sizes), np.int64)
-    if shards > 1:
-        loads = [(0, shard) for shard in range(shards)]
-        for user in np.argsort(-sizes, kind="stable").tolist():
-            load, shard = loads[0]
-            dealt[user] = shard
-            heapq.heapreplace(loads, (load + int(sizes[user]), shard))
-    return dealt
 
 
 def _wait_for_nodes(grid: Grid, expected: int) -> list[int]:

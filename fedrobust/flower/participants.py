@@ -10,13 +10,16 @@ from flwr.app import ConfigRecord
 from numpy.typing import NDArray
 
 from fedrobust._util.arrays import ModelState
+from fedrobust._util.devices import is_on_device, to_host
 from fedrobust._util.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.aggregators.base import Vector
+from fedrobust.aggregators.sampling import draw_cohort
 from fedrobust.data.scaling import NONE, Scaling, Totals, fit_scaling
 from fedrobust.data.split import TRAIN, Split, split_users
 from fedrobust.errors import FedrobustError, InputError
 from fedrobust.flower.nodes import Nodes, Request
-from fedrobust.flower.protocol import Reply, encode
+from fedrobust.flower.protocol import Reply
+from fedrobust.flower.references import refer_to
 from fedrobust.objectives.catalog import parse_objective
 from fedrobust.objectives.renyi import Renyi
 from fedrobust.settings import SHARED_SETTINGS, Settings
@@ -53,7 +56,7 @@ class Participants:
         self._objective = parse_objective(objective)
         self._common: dict[str, Any] = {
             "plan": ConfigRecord(plan._asdict()),
-            "scaling": encode(**self.scaling._asdict()),
+            "scaling": refer_to(**self.scaling._asdict()),
         }
         replies = nodes.ask_all("query.path", **self._common)
         paths = (str(reply.content["node"]["path"]) for reply in replies)
@@ -118,13 +121,18 @@ class Participants:
         records["step"] = ConfigRecord(step._asdict())
         if isinstance(self._objective, Renyi):
             gradient = self._penalty_gradient(model, cohort, round)
-            records["shared"] = encode(penalty_gradient=gradient)
+            records["shared"] = refer_to(penalty_gradient=gradient)
+        if is_on_device(model.parameters):  # so there is one node, with a GPU to keep busy
+            upcoming = self.training.users[
+                draw_cohort(len(self.training.users), settings, round + 1)
+            ]
+            records["next"] = refer_to(positions=self.nodes.position_on_node[upcoming])
         request = self.nodes.request("train", split, weights, round, **records)
         return _read_changes(request, self.nodes.exchange(request), model, weights is not None)
 
     def _records(self, model: ModelState) -> dict[str, Any]:
         """Return what every message that runs the model carries."""
-        return self._common | {"model": encode(**model._asdict())}
+        return self._common | {"model": refer_to(**model._asdict())}
 
     def _penalty_gradient(self, model: ModelState, cohort: Split, round: int) -> NDArray[Any]:
         request = self.nodes.request("query.counts", cohort, round=round, **self._records(model))
@@ -156,19 +164,23 @@ def _read_changes(
 ) -> CohortUpdate:
     """Add up the nodes' sums in their fixed order, or gather their rows."""
     failed = np.zeros(sum(map(len, request.members)), bool)
-    rows = () if summed else failed.shape
-    total = ModelState._make(np.zeros((*rows, len(vector)), vector.dtype) for vector in model)
+    changes = []
     for members, reply in zip(request.members, replies, strict=True):
         rows = () if summed else members.shape
         parameters = reply.array("change", "parameters", (*rows, len(model.parameters)))
         buffers = reply.array("change", "buffers", (*rows, len(model.buffers)))
-        finite = np.isfinite(parameters).all(axis=-1) & np.isfinite(buffers).all(axis=-1)
-        failed[members] = reply.array("outcome", "failed", members.shape, "b") | ~finite
-        for into, part in zip(total, (parameters, buffers), strict=True):
-            if not summed:
-                into[members] = part
-            elif not failed[members].all():
-                into += part
-    if failed.any() and not summed:
-        total = ModelState._make(part[~failed] for part in total)
+        # From a GPU, this is the one wait and the one transfer that training takes.
+        failed[members] = to_host(reply.array("outcome", "failed", members.shape, "b"))
+        if not is_on_device(parameters):  # which only this process's own node can leave there
+            failed[members] |= ~(np.isfinite(parameters).all(-1) & np.isfinite(buffers).all(-1))
+        if not failed[members].all():
+            changes.append((members, ModelState(parameters, buffers)))
+    if not changes:
+        return CohortUpdate(model, failed)
+    members, parts = np.concatenate([it for it, _ in changes]), [it for _, it in changes]
+    total = CohortUpdate.joined([CohortUpdate(it, np.zeros(0)) for it in parts], summed).change
+    order = members.argsort()
+    survivors = order[~failed[members[order]]]
+    if not (summed or np.array_equal(survivors, np.arange(len(members)))):
+        total = ModelState._make(part[survivors] for part in total)
     return CohortUpdate(total, failed)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedrobust._util.arrays import Arrays, ModelState
+from fedrobust._util.devices import to_host
 from fedrobust._util.terminal import notices
 from fedrobust.aggregators.base import Aggregator, Cohort, Population
 from fedrobust.aggregators.running_rule import RunningRule
@@ -120,4 +121,5 @@ class Server:
                 style="yellow",
             )
             return None
-        return ServerState(self._rule.save(), self._optimizer.state, self.tally)
+        moments = {name: to_host(moment) for name, moment in self._optimizer.state.items()}
+        return ServerState(self._rule.save(), moments, self.tally)

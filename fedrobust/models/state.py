@@ -61,7 +61,7 @@ def read_state(module: nn.Module) -> ModelState:
 def write_state(module: nn.Module, state: ModelState) -> None:
     groups: list[Mapping[str, torch.Tensor]] = [trainable(module), buffers(module)]
     for tensors, vector in zip(groups, state, strict=True):
-        values = unflatten(torch.from_numpy(vector), tensors.values())
+        values = unflatten(torch.as_tensor(vector), tensors.values())
         for target, value in zip(tensors.values(), values, strict=True):
             target.copy_(value if target.is_floating_point() else value.round())
 

@@ -44,7 +44,7 @@ class Monitor:
     def evaluate(self, round: int, model: ModelState) -> dict[str, float]:
         """Take note of a round's model, and return its statistics if they are due."""
         if self._averages(round):
-            for name, value in (model._asdict() | {"count": 1}).items():
+            for name, value in (model.on_host()._asdict() | {"count": 1}).items():
                 self._sum[name] = self._sum.get(name, 0) + np.asarray(value, np.float64)
         if not self._evaluates(round):
             return {}
@@ -53,7 +53,10 @@ class Monitor:
         statistics = error_statistics(scores.errors)
         watched = statistics[self._settings.stop_on]
         if self._settings.patience and watched < self._best.get("value", math.inf):
-            self._best = model._asdict() | {"value": np.array(watched), "round": np.array(round)}
+            self._best = model.on_host()._asdict() | {
+                "value": np.array(watched),
+                "round": np.array(round),
+            }
         return {f"{self._name}_{name}": value for name, value in statistics.items()}
 
     def is_out_of_patience(self, round: int) -> bool:

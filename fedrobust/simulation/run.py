@@ -89,7 +89,9 @@ class Run:
         if server is None:
             self._train(math.inf, callbacks)
         ending = self._ending() if self.is_finished else None
-        return RunState(self._model, server, self._monitor.state(), self._history.arrays(), ending)
+        return RunState(
+            self._model.on_host(), server, self._monitor.state(), self._history.arrays(), ending
+        )
 
     def _train(self, seconds: float, callbacks: Sequence[Callback]) -> None:
         deadline = time.monotonic() + seconds
@@ -119,7 +121,7 @@ class Run:
         self.paused_at = time.perf_counter()
 
     def _ending(self) -> Ending:
-        participants, model = self.participants, self._monitor.final_model(self._model)
+        participants, model = self.participants, self._monitor.final_model(self._model.on_host())
         scores = {
             name: participants.score(model, split)
             for name, split in participants.splits.items()

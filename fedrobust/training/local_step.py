@@ -24,6 +24,12 @@ class LocalStep(NamedTuple):
         self, parameters: Tensors, descents: Tensors, starts: Tensors, velocities: Tensors
     ) -> None:
         """Move the parameters, given `lr * gradient`. All but `starts` have a row per user."""
+        torch._foreach_sub_(parameters, self.direction(parameters, descents, starts, velocities))
+
+    def direction(
+        self, parameters: Tensors, descents: Tensors, starts: Tensors, velocities: Tensors
+    ) -> Tensors:
+        """Return what `finish` subtracts. This changes `descents` and `velocities`."""
         if self.clip_norm:
             squares = (part.reshape(len(part), -1).square().sum(1) for part in descents)
             norms = torch.stack(list(squares)).sum(0).sqrt()
@@ -37,4 +43,4 @@ class LocalStep(NamedTuple):
         if self.momentum:
             torch._foreach_mul_(velocities, self.momentum)
             torch._foreach_add_(velocities, descents)
-        torch._foreach_sub_(parameters, velocities if self.momentum else descents)
+        return velocities if self.momentum else descents

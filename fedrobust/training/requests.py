@@ -1,11 +1,13 @@
 """What a server asks of a node's trainer, and what it gets back."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedrobust._util.arrays import ModelState
+from fedrobust._util.devices import library_of
 
 # Each user's weight in the sum of the changes, or None to get every user's own change.
 Weights = NDArray[np.float64] | None
@@ -40,8 +42,22 @@ class Scores(NamedTuple):
 class CohortUpdate(NamedTuple):
     """The weighted sum of users' changes to the model, or else one row of changes per user.
 
-    Users whose change is not finite are marked as failed, and count as zeros.
+    Users whose change is not finite are marked as failed, and count as zeros. All of it may
+    still be on the GPU.
     """
 
     change: ModelState
-    failed: NDArray[np.bool_]
+    failed: Any
+
+    @classmethod
+    def joined(cls, parts: Sequence["CohortUpdate"], summed: bool) -> "CohortUpdate":
+        """Join the updates of consecutive groups of users."""
+
+        def stacked(values: Sequence[Any]) -> Any:
+            return library_of(values[0]).concatenate(values)
+
+        if len(parts) == 1:
+            return parts[0]
+        vectors = zip(*(part.change for part in parts), strict=True)
+        change = ModelState._make(sum(it) if summed else stacked(it) for it in vectors)
+        return cls(change, stacked([part.failed for part in parts]))

@@ -47,6 +47,13 @@ class Schedule:
         kept = concatenated_ranges(self.first_batches, steps)
         return replace(self, rows=self.rows[kept], counts=self.counts[kept], steps=steps)
 
+    def select(self, users: Indices) -> "Schedule":
+        """Keep only the users at these positions."""
+        steps = self.steps[users]
+        kept = concatenated_ranges(self.first_batches[users], steps)
+        rows, counts = self.rows[kept], self.counts[kept]
+        return replace(self, rows=rows, counts=counts, steps=steps, keys=self.keys[users])
+
 
 def shuffled_epochs(
     starts: Indices, sizes: Indices, keys: Keys, *, epochs: int, batch_size: int, step: LocalStep

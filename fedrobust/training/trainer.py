@@ -1,5 +1,6 @@
 """One node's training and scoring of the users that it holds."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -59,6 +60,12 @@ class _Prepared(NamedTuple):
     with_objective: LoopPath | None
 
 
+class _Ahead(NamedTuple):
+    purpose: tuple[Plan, ExampleRange, LocalWork]
+    users: Indices
+    schedule: Schedule
+
+
 class Trainer:
     """Users are addressed by their position in the node's federation."""
 
@@ -68,14 +75,19 @@ class Trainer:
         model, device = setup.model, torch_device(setup.device == "cuda")
         self._examples = Examples(federation, device, model.tokens, model.scaling.inputs)
         self._plans: dict[Plan, _Prepared] = {}
+        self._scaling: Scaling | None = None
+        self._ahead: _Ahead | None = None
 
     def prepare(self, plan: Plan, scaling: Scaling) -> str:
         """Adopt a run's plan and scaling, and say which path trains the model and why."""
-        self._examples.rescale(scaling)
+        # In one process, every message of a run refers to the same arrays.
+        if self._scaling is None or any(map(operator.is_not, scaling, self._scaling)):
+            self._examples.rescale(scaling)
+            self._scaling = scaling
         if plan not in self._plans:
             if len(self._plans) == MAX_PLANS_KEPT:
                 del self._plans[next(iter(self._plans))]
-            with repeatable_float32():
+            with repeatable_cudnn():
                 self._plans[plan] = self._build(plan)
         self._now = self._plans[plan]
         return self._now.description
@@ -90,9 +102,17 @@ class Trainer:
         step: LocalStep,
         shared: NDArray[Any] | None = None,
     ) -> CohortUpdate:
-        schedule, now = self._schedule(users, example_range, work, step), self._now
-        schedule = replace(schedule, shared=shared)
-        with repeatable_float32():
+        now, ahead = self._now, self._ahead
+        if (
+            ahead
+            and ahead.purpose == (now.plan, example_range, work)
+            and np.isin(users, ahead.users).all()
+        ):
+            schedule = ahead.schedule.select(np.searchsorted(ahead.users, users))
+        else:
+            schedule = self._schedule(users, example_range, work)
+        schedule = replace(schedule, step=step, shared=shared)
+        with repeatable_cudnn(now.training.precision):
             if not now.augmenter:
                 return now.training.train(state, schedule, weights)
             keys = round_keys(self._keys[users], work.seed, work.round, Purpose.AUGMENTATION)
@@ -100,14 +120,16 @@ class Trainer:
                 now.training.train(state, part, None if weights is None else weights[members])
                 for members, part in now.augmenter.stage(schedule, keys, now.plan.augment)
             ]
-        join: Any = np.concatenate if weights is None else sum
-        parameters = join([part.change.parameters for part in parts])
-        buffers = join([part.change.buffers for part in parts])
-        failed = np.concatenate([part.failed for part in parts])
-        return CohortUpdate(ModelState(parameters, buffers), failed)
+        return CohortUpdate.joined(parts, summed=weights is not None)
+
+    def look_ahead(self, cohort: Indices, example_range: ExampleRange, work: LocalWork) -> None:
+        """Build the next round's schedule, while a GPU is still busy with this one."""
+        work, users = work._replace(round=work.round + 1), np.sort(cohort)
+        schedule = self._schedule(users, example_range, work)
+        self._ahead = _Ahead((self._now.plan, example_range, work), users, schedule)
 
     def score(self, state: ModelState, users: Indices, example_range: ExampleRange) -> Scores:
-        with repeatable_float32():
+        with repeatable_cudnn(self._now.scoring.precision):
             parts = [self._score(state, *piece) for piece in self._pieces(users, example_range)]
         return Scores(*np.hstack(parts))
 
@@ -117,8 +139,8 @@ class Trainer:
         """Return each user's mean of the local objective, such as their loss under attack."""
         loop = self._now.with_objective
         assert loop
-        schedule = self._schedule(users, example_range, work, LocalStep(0.0), epochs=1)
-        with repeatable_float32():
+        schedule = self._schedule(users, example_range, work, epochs=1)
+        with repeatable_cudnn():
             return loop.objective_values(state, schedule)
 
     def joint_counts(
@@ -182,8 +204,8 @@ class Trainer:
         training, loop, augmenter = scoring, None, None
         if plan.objective:
             workload = replace(workload, objective=parse_objective(plan.objective))
-            training = loop = LoopPath(workload)
-            reasons = ["only the loop runs a local objective"]
+            training, reasons = choose_path(workload)
+            loop = training if isinstance(training, LoopPath) else LoopPath(workload)
         if plan.augment:
             augmenter = Augmenter(self._examples, largest * plan.epochs)
             training = type(training)(replace(workload, examples=augmenter.staged))
@@ -191,12 +213,7 @@ class Trainer:
         return _Prepared(plan, description, scoring, training, augmenter, loop)
 
     def _schedule(
-        self,
-        users: Indices,
-        example_range: ExampleRange,
-        work: LocalWork,
-        step: LocalStep,
-        epochs: int = 0,
+        self, users: Indices, example_range: ExampleRange, work: LocalWork, epochs: int = 0
     ) -> Schedule:
         rows, sizes = example_range.rows(self.federation, users, self._keys[users])
         schedule = shuffled_epochs(
@@ -205,7 +222,7 @@ class Trainer:
             round_keys(self._keys[users], work.seed, work.round),
             epochs=epochs or self._now.plan.epochs,
             batch_size=self._now.training.batch_size,
-            step=step,
+            step=LocalStep(0.0),
         )
         steps = schedule.steps.clip(max=work.max_steps) if work.max_steps else schedule.steps
         if work.stragglers:
@@ -264,14 +281,15 @@ def user_means(
 
 
 @contextmanager
-def repeatable_float32() -> Iterator[None]:
-    """Keep cuDNN from rounding to TF32, as it does by default, and from varying between runs."""
+def repeatable_cudnn(precision: str = "float32") -> Iterator[None]:
+    """Keep cuDNN from varying between runs, and from rounding to TF32 unless that is wanted."""
+    rounding = "tf32" if precision == "tf32" else "ieee"
     cudnn: Any = torch.backends.cudnn
     wanted = [
         (cudnn, "deterministic", True),
         (cudnn, "benchmark", False),
-        (cudnn.conv, "fp32_precision", "ieee"),
-        (cudnn.rnn, "fp32_precision", "ieee"),
+        (cudnn.conv, "fp32_precision", rounding),
+        (cudnn.rnn, "fp32_precision", rounding),
     ]
     with ExitStack() as stack:
         for owner, name, value in wanted:

@@ -13,6 +13,7 @@ from fedrobust.training.examples import Examples
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.paths.base import Workload
 from fedrobust.training.schedule import shuffled_epochs
+from fedrobust.training.trainer import repeatable_cudnn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -63,18 +64,21 @@ def assert_matches_textbook(path, module, data, schedule, tolerance=2e-5, loss=N
     """Compare every tensor's change, and the logits, relative to their own size."""
     weights = np.random.default_rng(0).dirichlet(np.full(len(data.users), 5.0))
     state = read_state(module)
-    update = path.train(state, schedule, weights)
+    with repeatable_cudnn():
+        update = path.train(state, schedule, weights)
     assert not update.failed.any()
     cuts = np.cumsum([value.numel() for value in module.parameters() if value.requires_grad])[:-1]
     expected = textbook_change(module, data, schedule, weights, loss)
     parts = (
-        np.split(vector, cuts) for vector in (update.change.parameters, expected, state.parameters)
+        np.split(vector, cuts)
+        for vector in (update.change.on_host().parameters, expected, state.parameters)
     )
     for ours, theirs, start in zip(*parts, strict=True):
         rounding = 3e-7 * np.linalg.norm(start)
         assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs) + rounding
 
     rows = torch.arange(len(data.labels), device=path.device)
-    logits = torch.cat([chunk.cpu().clone() for chunk in path.logits(state, rows)])
+    with repeatable_cudnn():
+        logits = torch.cat([chunk.cpu().clone() for chunk in path.logits(state, rows)])
     wanted = copy.deepcopy(module).eval()(torch.from_numpy(data.features)).detach()
     assert (logits - wanted).norm() <= tolerance * wanted.norm()

@@ -84,7 +84,9 @@ def test_each_users_own_update_on_each_path(build):
     path, schedule, weights = build(module, data), schedule_for(data, 8), np.arange(1.0, 6)
     each, summed = (path.train(read_state(module), schedule, it) for it in (None, weights))
     assert each.failed.tolist() == summed.failed.tolist() == [False, True, False, False, False]
-    assert weights @ each.change.parameters == pytest.approx(summed.change.parameters, abs=1e-6)
+    assert weights @ each.change.on_host().parameters == pytest.approx(
+        summed.change.on_host().parameters, abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
@@ -126,7 +128,7 @@ def test_batched_dropout_is_independent_across_units_users_and_steps_whoever_sha
             VmappedPath, module, data, 1, cohort=cohort, loss=lambda out, _: out.mean()
         )
         update = path.train(read_state(module), schedule_for(data, 1, lr=1), None)
-        return -0.75 * update.change.parameters
+        return -0.75 * update.change.on_host().parameters
 
     counts = kept([1, 1, 4, 1, 1], cohort=5)
     assert np.array_equal(counts[:3], kept([1, 1, 4], cohort=4))

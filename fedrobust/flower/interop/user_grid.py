@@ -79,7 +79,7 @@ class UserGrid(SimulatedGrid):
         changes, failed = participants.train(
             state, split.select(members), None, self.round, split, mu
         )
-        for member, change, drift in zip(members[~failed], *changes, strict=True):
+        for member, change, drift in zip(members[~failed], *changes.on_host(), strict=True):
             moved = ModelState(state.parameters + change, state.buffers + drift)
             outcomes[member] = encode(**self._layout.named(moved))
         return outcomes

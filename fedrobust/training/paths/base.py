@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from fedrobust.training.requests import CohortUpdate, Weights
 from fedrobust.training.schedule import Schedule
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+RESIDENT_DEVICES = {"cuda"}
 
 
 class UnsupportedError(Exception):
@@ -81,6 +82,28 @@ class TrainingPath(ABC):
             with torch.no_grad(), self.autocast():
                 logits = self.module(self.examples.inputs(chunk))
             yield with_batch_axis(logits, len(chunk)).float()
+
+    def activation_bytes(self) -> int:
+        """Measure what autograd keeps of one user's batch."""
+        saved = {}
+
+        def record(tensor: torch.Tensor) -> torch.Tensor:
+            saved[tensor.data_ptr()] = tensor.nbytes
+            return tensor.detach()
+
+        self.module.eval()
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+            self.module(self.examples.inputs(self.examples.sample(self.batch_size)))
+        weights = {parameter.data_ptr() for parameter in self.module.parameters()}
+        return sum(size for address, size in saved.items() if address not in weights)
+
+    def handed_over(self, values: torch.Tensor) -> Any:
+        """Leave a result on the GPU, for the server's step. On a CPU, NumPy has less overhead."""
+        return values if self.device.type in RESIDENT_DEVICES else values.numpy()
+
+    def reference(self) -> Workload:
+        """Return what the loop that this path is checked against must be given."""
+        return replace(self._workload, precision="float32")
 
     def without_dropout(self) -> AbstractContextManager[object]:
         """Paths draw their masks differently, so they can only be compared without."""

@@ -1,20 +1,18 @@
 """Trains many users at once, each with a row of parameters of their own."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from fedrobust._util.arrays import ModelState
 from fedrobust._util.randomness import fold_in
 from fedrobust.data.federation import concatenated_ranges
 from fedrobust.training.local_step import LocalStep
-from fedrobust.training.paths.base import TrainingPath
+from fedrobust.training.paths.base import RESIDENT_DEVICES, TrainingPath
 from fedrobust.training.paths.threads import map_in_order
 from fedrobust.training.requests import CohortUpdate, Weights
 from fedrobust.training.schedule import Schedule
@@ -32,10 +30,14 @@ def group_size(budget: int, bytes_per_user: int, largest_cohort: int) -> int:
 
 
 class Workspace(NamedTuple):
-    """A row of parameters for each user of a group, and the step that moves them."""
+    """A row of parameters for each user of a group, and the step that moves them.
+
+    `keys` is where the step wants an int32 for each user's (seed, round, step), if it draws any.
+    """
 
     parameters: torch.Tensor
     step: Step
+    keys: torch.Tensor | None = None
 
 
 class BatchedPath(TrainingPath):
@@ -46,8 +48,6 @@ class BatchedPath(TrainingPath):
     """
 
     workspaces: list[Workspace]
-    # Where a path with one workspace wants each user's key for the coming step.
-    step_keys: torch.Tensor | None = None
 
     @abstractmethod
     def pack(self, flat: torch.Tensor) -> torch.Tensor:
@@ -74,13 +74,13 @@ class BatchedPath(TrainingPath):
         rows = self._on_device(schedule.rows[batches]).split(active)
         rates = self._on_device(schedule.example_rates()[batches]).split(active)
         columns = [rows, rates]
-        if self.step_keys is not None:
+        if self.workspaces[0].keys is not None:
             keys = fold_in(np.repeat(schedule.keys[order], steps), step_of_batch)[by_moment]
             columns.append(self._on_device(keys.astype(np.int32)).split(active))
         moments = zip(*columns, strict=True)
-        start = self.pack(self._on_device(state.parameters))
-        failed = np.zeros(len(order), bool)
-        each = np.empty((len(order) if weights is None else 0, len(state.parameters)), np.float32)
+        start, places = self.pack(self._on_device(state.parameters)), self._on_device(order)
+        failed = torch.zeros(len(order), dtype=torch.bool, device=self.device)
+        each = start.new_empty(len(order) if weights is None else 0, len(state.parameters))
         shares = None if weights is None else self._on_device(weights[order].astype(np.float32))
 
         def train_group(space: Workspace, group: tuple[slice, _Moments]) -> torch.Tensor | int:
@@ -89,15 +89,14 @@ class BatchedPath(TrainingPath):
             self.overwrite(parameters, start)
             self._take_steps(space, its_moments, start, schedule.step)
             changes = parameters.sub_(start)
-            change = changes if shares is None else shares[members] @ changes
-            if not math.isfinite(change.sum()):
-                broken = ~changes.isfinite().all(dim=1)
-                failed[order[members]] = broken.cpu().numpy()
-                changes[broken] = 0
-                change = changes if shares is None else shares[members] @ changes
+            broken = ~changes.sum(dim=1).isfinite()
+            # On a GPU, asking whether there are any would mean waiting for it.
+            if self.device.type in RESIDENT_DEVICES or broken.any():
+                failed.index_copy_(0, places[members], broken)
+                changes.masked_fill_(broken[:, None], 0)
             if shares is not None:
-                return change
-            each[order[members]] = self.unpack(changes).cpu().numpy()
+                return shares[members] @ changes
+            each.index_copy_(0, places[members], self.unpack(changes))
             return 0
 
         groups = (
@@ -107,9 +106,9 @@ class BatchedPath(TrainingPath):
         total = torch.zeros_like(start)
         for change in map_in_order(train_group, self.workspaces, groups):
             total += change
-        moved = each if weights is None else self.unpack(total).cpu().numpy()
+        moved = each if weights is None else self.unpack(total)
         still = np.zeros((*moved.shape[:-1], len(state.buffers)))
-        return CohortUpdate(ModelState(moved, still), failed)
+        return CohortUpdate(ModelState(self.handed_over(moved), still), self.handed_over(failed))
 
     def _take_steps(
         self, space: Workspace, moments: _Moments, start: torch.Tensor, step: LocalStep
@@ -132,9 +131,9 @@ class BatchedPath(TrainingPath):
     def _step_once(
         self, space: Workspace, rows: torch.Tensor, rates: torch.Tensor, *keys: torch.Tensor
     ) -> None:
-        if self.step_keys is not None:
-            self.step_keys[: len(rows)] = keys[0]
+        if space.keys is not None:
+            space.keys[: len(rows)] = keys[0]
         space.step(rows, rates)
 
-    def _on_device(self, array: NDArray[np.generic]) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device)
+    def _on_device(self, values: Any) -> torch.Tensor:
+        return torch.as_tensor(values, device=self.device)

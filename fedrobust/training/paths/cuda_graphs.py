@@ -2,6 +2,7 @@
 
 import bisect
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -44,10 +45,93 @@ class GraphedStep:
         self._rates.zero_()
 
 
+class GraphStream:
+    """A CUDA stream with graphs, their memory and a generator of its own. For `lanes.py`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._default = torch.cuda.default_generators[device.index]
+        self._generator = self._default.clone_state()
+        self.renew()
+
+    @staticmethod
+    def memory(device: torch.device) -> int:
+        """The whole card's, not what is free, so that a run does not depend on its neighbours."""
+        return torch.cuda.get_device_properties(device).total_memory
+
+    @staticmethod
+    def take_turns(queues: "dict[GraphStream, Iterator[None]]") -> None:
+        """Let each queue launch a little on its stream, in turn, until all are done."""
+        main, busy = torch.cuda.current_stream(), dict(queues)
+        for stream in queues:
+            stream._stream.wait_stream(main)
+        try:
+            while busy:
+                for stream, queue in list(busy.items()):
+                    torch.cuda.set_stream(stream._stream)
+                    if next(queue, "done"):
+                        del busy[stream]
+        finally:
+            torch.cuda.set_stream(main)
+            for stream in queues:
+                main.wait_stream(stream._stream)
+
+    def renew(self) -> None:
+        """Call this once all graphs have been dropped: their pool has gone with them."""
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def seed(self, key: int) -> None:
+        self._generator.manual_seed(key)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Raise `RuntimeError` for work that waits for the card, as `item()` does."""
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream), self._own_generator():
+            work()  # cuBLAS sets itself up once a stream, and cuDNN once a shape
+            # A capture that fails can leave the generator unusable, so the usual cause comes first.
+            with _refusing_to_wait():
+                work()
+            with _no_collection(collect=False):
+                graph.capture_begin(self._pool)
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+        torch.cuda.synchronize()
+        return graph.replay
+
+    def eager(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Return what stands in for a graph of this work."""
+        return self._own_generator()(work)
+
+    @contextmanager
+    def _own_generator(self) -> Iterator[None]:
+        """Or all streams would race for one offset."""
+        usual = self._default.graphsafe_get_state()
+        self._default.graphsafe_set_state(self._generator)
+        try:
+            yield
+        finally:
+            self._default.graphsafe_set_state(usual)
+
+
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Free an earlier run's graphs now, because freeing one during a capture aborts it."""
-    gc.collect()
+def _refusing_to_wait() -> Iterator[None]:
+    usual = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(usual)
+
+
+@contextmanager
+def _no_collection(collect: bool = True) -> Iterator[None]:
+    """Freeing an earlier run's graph during a capture would abort it."""
+    if collect:
+        gc.collect()
     was_enabled = gc.isenabled()
     gc.disable()
     try:

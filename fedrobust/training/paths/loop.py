@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fedrobust._util.arrays import ModelState
+from fedrobust._util.devices import to_host
 from fedrobust._util.seeding import seeded_globals
 from fedrobust.errors import InputError
 from fedrobust.models.behaviour import attributes, same
@@ -36,7 +37,7 @@ class LoopPath(TrainingPath):
         self.objective = workload.objective
         self.is_irregular = bool(workload.behaviour and workload.behaviour.irregular)
         convolves = any(isinstance(part, nn.Conv2d) for part in self.module.modules())
-        if self.device.type == "cpu" and convolves and not self.is_irregular:
+        if convolves and not self.is_irregular:
             self._try_channels_last()
 
     def _copy_model(self) -> None:
@@ -80,6 +81,7 @@ class LoopPath(TrainingPath):
         first_buffers = [buffer.detach().clone() for buffer in buffers(self.module).values()]
         moved = flatten(starts, torch.float32)
         moved_parts = unflatten(moved, starts)
+        velocities = [torch.empty_like(start)[None] for start in starts]
 
         users = len(schedule.steps)
         leading = (users,) if weights is None else ()
@@ -87,12 +89,14 @@ class LoopPath(TrainingPath):
         drifts = np.zeros((*leading, len(state.buffers)))
         failed = np.zeros(users, bool)
         for user, losses in enumerate(self._by_user(schedule)):
-            self._take_steps(parameters, starts, losses, schedule.step)
+            if schedule.step.momentum:
+                torch._foreach_zero_(velocities)
+            self._take_steps(parameters, starts, velocities, losses, schedule.step)
             with torch.no_grad():
                 for parameter, start, part in zip(parameters, starts, moved_parts, strict=True):
                     torch.sub(parameter, start, out=part)
                 torch._foreach_copy_(parameters, starts)
-            drift = self._drift(state.buffers, first_buffers)
+            drift = self._drift(first_buffers)
             if self.is_irregular:
                 self._require_frozen_parameters()
                 self._start_from(state)
@@ -104,7 +108,7 @@ class LoopPath(TrainingPath):
             else:
                 total.add_(moved, alpha=weights[user])
                 drifts += weights[user] * drift
-        return CohortUpdate(ModelState(total.cpu().numpy(), drifts), failed)
+        return CohortUpdate(ModelState(self.handed_over(total), drifts), failed)
 
     def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         if self.is_irregular:
@@ -140,17 +144,15 @@ class LoopPath(TrainingPath):
         counts, starts = schedule.counts, schedule.first_batches
         return np.add.reduceat(np.array(values) * counts, starts) / np.add.reduceat(counts, starts)
 
-    @np.errstate(invalid="ignore", over="ignore")
-    def _drift(self, before: NDArray[np.float64], starts: Tensors) -> NDArray[np.float64]:
+    def _drift(self, starts: Tensors) -> NDArray[np.float64]:
         """Return how the buffers have changed, and put them back."""
         if not starts:
-            return before
+            return np.zeros(0)
         tensors = [buffer.detach() for buffer in buffers(self.module).values()]
-        after = flatten(tensors, torch.float64).cpu().numpy()
+        drift = to_host(buffer_changes(tensors, starts))
         if not self.is_irregular:
             torch._foreach_copy_(tensors, starts)
-        # A constant buffer may be infinite, as an attention mask is.
-        return np.where(after == before, 0, after - before)
+        return drift
 
     def _by_user(self, schedule: Schedule) -> Iterator[_Losses]:
         rows = torch.from_numpy(schedule.rows).to(self.device).split(schedule.steps.tolist())
@@ -188,9 +190,13 @@ class LoopPath(TrainingPath):
                     self.module.train(training)  # undoes the hook below
 
     def _take_steps(
-        self, parameters: Tensors, starts: Tensors, losses: _Losses, step: LocalStep
+        self,
+        parameters: Tensors,
+        starts: Tensors,
+        velocities: Tensors,
+        losses: _Losses,
+        step: LocalStep,
     ) -> None:
-        velocities = [] if step.is_plain else [torch.zeros_like(it)[None] for it in starts]
         for loss in losses:
             found = self._gradients(loss, parameters)
             if step.proximal_mu:  # which pulls on every parameter
@@ -200,17 +206,24 @@ class LoopPath(TrainingPath):
                 ]
             # As in torch.optim, a parameter without a gradient sits the step out.
             used = [index for index, gradient in enumerate(found) if gradient is not None]
-            values, gradients = [parameters[i] for i in used], [found[i] for i in used]
+            lists = parameters, found, starts, velocities
+            values, gradients, firsts, theirs = ([it[index] for index in used] for it in lists)
             with torch.no_grad():
-                if step.is_plain:
-                    torch._foreach_add_(values, gradients, alpha=-step.lr)
-                else:
-                    step.finish(
-                        [value[None] for value in values],
-                        [descent[None] for descent in torch._foreach_mul(gradients, step.lr)],
-                        [starts[index] for index in used],
-                        [velocities[index] for index in used],
-                    )
+                self._descend(values, gradients, firsts, theirs, step)
+
+    def _descend(
+        self,
+        values: Tensors,
+        gradients: Tensors,
+        starts: Tensors,
+        velocities: Tensors,
+        step: LocalStep,
+    ) -> None:
+        if step.is_plain:
+            torch._foreach_add_(values, gradients, alpha=-step.lr)
+        else:
+            descents = [descent[None] for descent in torch._foreach_mul(gradients, step.lr)]
+            step.finish([value[None] for value in values], descents, starts, velocities)
 
     def _gradients(self, loss: torch.Tensor, parameters: Tensors) -> Sequence[Any]:
         if not self.is_irregular:
@@ -219,6 +232,12 @@ class LoopPath(TrainingPath):
         self.module.zero_grad()
         loss.backward()
         return [parameter.grad for parameter in parameters]
+
+
+def buffer_changes(now: Tensors, starts: Tensors) -> torch.Tensor:
+    after, before = flatten(now, torch.float64), flatten(starts, torch.float64)
+    # A constant buffer may be infinite, as an attention mask is.
+    return torch.where(after == before, 0, after - before)
 
 
 def _use_running_statistics_for_one_value(part: BatchNorm, inputs: tuple[torch.Tensor]) -> None:

@@ -65,7 +65,7 @@ def test_a_cohort_larger_than_a_group_repeats_bit_for_bit(build):
     assert len(path.workspaces[0].parameters) == 3
     assert_matches_textbook(path, module, data, schedule)
     first, second = (path.train(read_state(module), schedule, np.ones(7)) for _ in range(2))
-    assert np.array_equal(first.change.parameters, second.change.parameters)
+    assert np.array_equal(first.change.on_host().parameters, second.change.on_host().parameters)
 
 
 def half_precision_case():

@@ -114,7 +114,7 @@ def test_a_model_gets_the_fastest_path_that_is_right(make, expected, reason):
     schedule = schedule_for(data, 8, epochs=2, lr=0.02)
     update = path.train(read_state(module), schedule, np.ones(len(SIZES)))
     wanted = textbook_change(module, data, schedule, np.ones(len(SIZES)))
-    assert update.change.parameters == pytest.approx(wanted, abs=1e-5)
+    assert update.change.on_host().parameters == pytest.approx(wanted, abs=1e-5)
 
 
 def test_kernels_with_one_wrong_bias_are_set_aside(monkeypatch):
@@ -138,7 +138,9 @@ def test_dropout_repeats_and_leaves_the_global_generator_alone(layer, kind):
     changes = []
     for seed in (1, 2):
         before = torch.manual_seed(seed).get_state()
-        changes.append(path.train(read_state(module), schedule_for(data, 8), np.ones(7)).change)
+        changes.append(
+            path.train(read_state(module), schedule_for(data, 8), np.ones(7)).change.on_host()
+        )
         assert torch.equal(torch.get_rng_state(), before)
     assert isinstance(path, kind)
     assert changes[0].parameters == pytest.approx(changes[1].parameters, abs=1e-6)
@@ -154,7 +156,7 @@ def test_a_user_who_diverges_is_left_out_and_harms_nobody(kind):
         read_state(module), schedule, np.ones(7)
     )
     assert update.failed.tolist() == (weights == 0).tolist()
-    assert update.change.parameters == pytest.approx(wanted, abs=1e-5)
+    assert update.change.on_host().parameters == pytest.approx(wanted, abs=1e-5)
 
 
 def test_threads_do_not_change_a_single_bit():
@@ -166,7 +168,7 @@ def test_threads_do_not_change_a_single_bit():
             torch.set_num_threads(threads)
             path = build_path(NumbaPath, module, data, 16)
             changes.append(
-                path.train(read_state(module), schedule_for(data, 16), np.ones(7)).change
+                path.train(read_state(module), schedule_for(data, 16), np.ones(7)).change.on_host()
             )
             assert len(path.workspaces) == torch.get_num_threads() == threads
     finally:

@@ -52,19 +52,20 @@ class VmappedPath(BatchedPath):
         }
         size = sum(parameter.numel() for parameter in self._template.values())
         on_gpu = self.device.type == "cuda"
-        activations = self._activation_bytes(workload.batch_size)
+        activations = self.activation_bytes()
         budget = GPU_BYTES_PER_GROUP if on_gpu else CPU_BYTES_PER_GROUP
         capacity = group_size(budget, 2 * (4 * size + activations), workload.largest_cohort)
         suits_cpu = activations <= MAX_ACTIVATION_BYTES_ON_CPU and capacity >= MIN_USERS_ON_CPU
         if not (on_gpu or suits_cpu):
             raise UnsupportedError("the steps are too large, or the users too few, for that to pay")
         self._keys = torch.zeros(capacity, dtype=torch.int32, device=self.device)
-        self.step_keys = self._keys if self._needs_stand_ins else None
         self._parameters = torch.zeros(capacity, size, device=self.device)
         step: Step = self._step
         if on_gpu:
             step = GraphedStep(step, capacity, workload.batch_size, self.device)
-        self.workspaces = [Workspace(self._parameters, step)]
+        self.workspaces = [
+            Workspace(self._parameters, step, self._keys if self._needs_stand_ins else None)
+        ]
 
     def pack(self, flat: torch.Tensor) -> torch.Tensor:
         return flatten(map(_stored, unflatten(flat, self._template.values())), torch.float32)
@@ -131,20 +132,6 @@ class VmappedPath(BatchedPath):
             outputs = self.module.eval()(self.examples.inputs(rows))
             if not self.loss.is_a_mean(outputs, self.examples.targets(rows)):
                 raise UnsupportedError("the loss is not a plain mean over examples")
-
-    def _activation_bytes(self, batch_size: int) -> int:
-        """Measure what autograd keeps of one user's batch."""
-        saved = {}
-
-        def record(tensor: torch.Tensor) -> torch.Tensor:
-            saved[tensor.data_ptr()] = tensor.nbytes
-            return tensor.detach()
-
-        self.module.eval()
-        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-            self.module(self.examples.inputs(self.examples.sample(batch_size)))
-        weights = {parameter.data_ptr() for parameter in self.module.parameters()}
-        return sum(size for address, size in saved.items() if address not in weights)
 
 
 def _stored(parameter: torch.Tensor) -> torch.Tensor:

@@ -60,7 +60,7 @@ class NumbaPath(FusedPath):
     train = one_torch_thread()(FusedPath.train)
 
     def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
-        parameters = self.pack(torch.from_numpy(state.parameters))[None].numpy()
+        parameters = self.pack(self._on_device(state.parameters))[None].numpy()
 
         def predict(stages: list[Stage], chunk: torch.Tensor) -> torch.Tensor:
             outputs = stages[-1].outputs.reshape(EXAMPLES_PER_EVALUATION, -1)

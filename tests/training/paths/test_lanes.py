@@ -1,0 +1,160 @@
+"""Lanes against the per-user loop. Without a GPU, a stand-in takes the place of CUDA's streams."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from benchmarks.zoo import ZOO, example
+from fedrobust.models.state import read_state
+from fedrobust.objectives import PgdTraining, Renyi, Wasserstein
+from fedrobust.training.paths import lanes, select
+from fedrobust.training.paths.base import UnsupportedError
+from fedrobust.training.paths.lanes import LanesPath
+from fedrobust.training.paths.loop import LoopPath
+from fedrobust.training.trainer import repeatable_cudnn
+from tests.models.idioms import WORKING
+from tests.support.data import random_federation
+from tests.support.oracles import DEVICE, assert_matches_textbook, build_path, schedule_for
+
+SIZES = [2, 8, 9, 19, 4]
+EVERYTHING = {"momentum": 0.8, "weight_decay": 0.1, "proximal_mu": 0.5, "clip_norm": 0.7}
+
+
+class TracedStream:
+    """Like a CUDA graph, a trace keeps its tensors and its numbers, and forgets all the Python."""
+
+    def __init__(self, device):
+        self._generator = torch.Generator()
+
+    @staticmethod
+    def memory(device):
+        return 1 << 33
+
+    @staticmethod
+    def take_turns(queues):
+        busy = list(queues.values())
+        while busy:
+            busy = [queue for queue in busy if not next(queue, "done")]
+
+    def renew(self):
+        pass
+
+    def seed(self, key):
+        self._generator.manual_seed(key)
+
+    def capture(self, work):
+        with self._own_generator():
+            trace = make_fx(lambda: work())()
+        return self.eager(torch.no_grad()(trace))
+
+    def eager(self, work):
+        return self._own_generator()(work)
+
+    @contextmanager
+    def _own_generator(self):
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self._generator.get_state())
+            yield
+            self._generator.set_state(torch.get_rng_state())
+
+
+@pytest.fixture(autouse=True)
+def two_lanes(monkeypatch):
+    monkeypatch.setattr(lanes, "MAX_LANES", 2)
+    monkeypatch.setattr(lanes, "STEPS_PER_LOAD", 4)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(LanesPath, "stream_type", TracedStream)
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM has no trace
+    with repeatable_cudnn():
+        yield
+
+
+def both(module, data, objective=None):
+    def build(kind):
+        return lambda workload: kind(replace(workload, objective=objective and objective()))
+
+    return (build_path(build(it), module, data, 8, device=DEVICE) for it in (LanesPath, LoopPath))
+
+
+def assert_same(paths, module, schedule, weights):
+    ours, theirs = (path.train(read_state(module), schedule, weights) for path in paths)
+    assert ours.failed.tolist() == theirs.failed.tolist()
+    for found, wanted in zip(ours.change.on_host(), theirs.change.on_host(), strict=True):
+        assert np.linalg.norm(found - wanted) <= 1e-4 * np.linalg.norm(wanted)
+    return ours
+
+
+@pytest.mark.parametrize("name", ["MLP with dropout", "ConvNet with BatchNorm"])
+def test_graphs_serve_round_after_round_with_buffers_dropout_and_new_rates(name):
+    module, data = example(name, 8, SIZES)
+    paths, weights = list(both(module, data)), np.arange(1, 6) / 15
+    for lr in (0.05, 0.01):
+        schedule = schedule_for(data, 8, epochs=2, lr=lr)
+        first = assert_same(paths, module, schedule, weights)
+    again = paths[0].train(read_state(module), schedule, weights)
+    assert all(map(np.array_equal, first.change.on_host(), again.change.on_host()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in ZOO if "dropout" not in name])
+def test_each_model_matches_the_textbook_with_every_local_option(name):
+    module, data = example(name, 8, [8, 10, 2])
+    path = build_path(LanesPath, module, data, 8, device=DEVICE)
+    assert_matches_textbook(path, module, data, schedule_for(data, 8, 1, 0.05, **EVERYTHING), 1e-4)
+
+
+def test_groups_and_lanes_change_no_users_row_and_a_broken_user_counts_as_zeros():
+    module, data = example("MLP", 8, SIZES)
+    data.features[data.offsets[1]] = np.nan
+    paths, schedule = list(both(module, data)), schedule_for(data, 8, **EVERYTHING)
+    whole = assert_same(paths, module, schedule, None)
+    assert whole.failed.tolist() == [False, True, False, False, False]
+    paths[0]._group_size = 2
+    in_groups = assert_same(paths, module, schedule, None)
+    assert np.array_equal(in_groups.change.on_host().parameters, whole.change.on_host().parameters)
+    assert_same(paths, module, schedule, np.full(5, 0.2))
+
+
+def test_objectives_draw_by_user_and_see_each_rounds_shared_values():
+    module, data = nn.Linear(6, 3), random_federation([8, 4])
+    data, weights = replace(data, groups=np.arange(12) % 2), np.array([0.5, 0.5])
+    schedule = schedule_for(data, 8)
+    assert_same(both(module, data, lambda: PgdTraining(0.1, steps=2)), module, schedule, weights)
+    paths = list(both(module, data, Renyi))
+    for seed in (0, 1):
+        shared = np.random.default_rng(seed).normal(size=(3, 2)).astype(np.float32)
+        assert_same(paths, module, replace(schedule, shared=shared), weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "objective", "reason"),
+    [
+        ("cumulative batch norm", None, "cannot be captured"),
+        ("plain", Wasserstein, "cannot be captured"),
+        ("rebound buffer", None, "replaces a buffer"),
+    ],
+)
+def test_what_a_graph_cannot_replay_is_left_to_the_loop(name, objective, reason):
+    path, _ = both(WORKING[name](), random_federation(SIZES), objective)
+    with pytest.raises(UnsupportedError, match=reason):
+        select.check_against_loop(path, path.reference())
+
+
+def test_graphs_of_the_first_check_are_not_kept_and_a_later_failure_runs_eagerly(
+    monkeypatch, capsys
+):
+    module, data = example("MLP with dropout", 8, [8, 3])
+    paths = list(both(module, data))
+    select.check_against_loop(paths[0], paths[0].reference())
+
+    def failing(*_):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(LanesPath.stream_type, "capture", failing)
+    assert_same(paths, module, schedule_for(data, 8), None)
+    assert capsys.readouterr().err.count("runs eagerly: out of memory") == 1
