@@ -24,7 +24,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 benchmark: .venv/installed-peers
-	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite paper stock wide untuned
+	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite paper stock wide untuned rules cifar
+	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite field --users 20
 	$(BIN)/python -m benchmarks.aggregators
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.scale population
@@ -32,15 +33,8 @@ benchmark: .venv/installed-peers
 	$(BIN)/python -m benchmarks.overheads --data $(DATA)
 	$(BIN)/python -m benchmarks.wasserstein
 
-gpu-check: .venv/installed-dev .venv/installed-peers
-	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no GPU")'
-	$(BIN)/python -m pytest tests/training tests/objectives tests/runtime
-	$(BIN)/python -m benchmarks.interfaces --data $(DATA) --rounds 1000
-	for precision in auto float32; do \
-	    $(BIN)/fedrobust run --data $(DATA) --preset paper --seed 1 2 3 --precision $$precision || exit; \
-	done
-	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite paper untuned wide
-	$(BIN)/python -m benchmarks.models
+gpu-check: .venv/installed-peers
+	$(BIN)/python -m benchmarks.gpu_check --data $(DATA) $(ARGS)
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "fedrobust needs Python 3.11 to 3.14: try make PYTHON=python3.12")'

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import fedrobust
+from benchmarks.nets import NETS
 from fedrobust.aggregators.sampling import draw_cohort
 from fedrobust.data.federation import Federation, Indices
 from fedrobust.data.scaling import PIXELS, ScalingKind, fit_scaling, take_totals
@@ -23,7 +24,10 @@ CHECKED_USERS = 60
 
 @dataclass(frozen=True)
 class Case:
-    """Peers ship no robust rule, so they run FedAvg whatever `strategy` says."""
+    """Peers ship no robust rule, so they run FedAvg whatever `strategy` says.
+
+    With `planned_rounds`, fedrobust sets up for a run of that length, and stops after `rounds`.
+    """
 
     model: str = "convnet"
     users: int = 100
@@ -31,32 +35,41 @@ class Case:
     strategy: str = "fedavg"
     evaluation: bool = False
     rounds: int = 4
+    warm_up_rounds: int = 1
+    planned_rounds: int | None = None
+    test_fraction: float = 0.5
+    evaluate_every: int | None = None
 
     @property
     def settings(self) -> Settings:
+        rounds = self.planned_rounds or self.rounds
         return Settings(
-            rounds=self.rounds,
+            rounds=rounds,
             users_per_round=self.users,
             batch_size=self.batch_size,
             lr=0.32 if self.model == "convnet" else 0.1,
-            test_fraction=0.5 if self.users <= 300 else 0.25,
+            split="users",
+            test_fraction=self.test_fraction,
+            evaluate_every=self.evaluate_every or rounds + 1,
         )
 
     def network(self) -> nn.Module:
         if self.model in MODELS:
             return build_model(self.model, (1, 28, 28), 62, seed=0)
         torch.manual_seed(0)
-        return {"lenet": LeNet, "vgg": small_vgg, "tanh-mlp": tanh_mlp}[self.model]()
+        return NETS[self.model]()
 
     def __str__(self) -> str:
         if self.evaluation:
             return f"{self.model}, evaluation of all users"
-        rule = f", {self.strategy}" * (self.strategy != "fedavg")
+        rule = "" if self.strategy == "fedavg" else f", {self.strategy}"
         return f"{self.model}, {self.users} users, batch {self.batch_size}{rule}"
 
 
 STOCK = "flower.FedAvg:fraction_evaluate=0"
 PAPER = Case(rounds=8)
+# pfl's benchmark has 1,000 training users of 50 images, and 10,000 test images.
+CIFAR = Case("cifar-cnn", users=50, batch_size=10, test_fraction=1 / 6)
 SUITES = {
     "paper": [PAPER, replace(PAPER, strategy="superquantile"), replace(PAPER, strategy="minmax")],
     "stock": [Case(), Case(strategy=STOCK), Case("linear"), Case("linear", strategy=STOCK)],
@@ -66,52 +79,25 @@ SUITES = {
         for case in (
             Case(model, users=10, rounds=20),
             Case(model),
-            Case(model, users=1000, rounds=3),
+            Case(model, users=1000, rounds=3, test_fraction=0.25),
             Case(model, batch_size=10),
             Case(model, batch_size=64),
             Case(model, evaluation=True, rounds=3),
         )
     ],
     "untuned": [Case("lenet"), Case("vgg"), Case("tanh-mlp")],
+    "rules": [Case(strategy=rule, rounds=6) for rule in ("tilted", "qfedavg", "median")],
+    "field": [Case(model, rounds=3) for model in NETS if model.startswith(("cnn", "resnet"))],
+    "cifar": [CIFAR],
 }
-
-
-class LeNet(nn.Module):
-    """Written as tutorials write it, with functions in `forward`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.first, self.second = nn.Conv2d(1, 6, 5, padding=2), nn.Conv2d(6, 16, 5)
-        self.dense = nn.ModuleList([nn.Linear(400, 120), nn.Linear(120, 84), nn.Linear(84, 62)])
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = functional.max_pool2d(functional.relu(self.first(x)), 2)
-        x = functional.max_pool2d(functional.relu(self.second(x)), 2).reshape(x.size(0), -1)
-        for layer in self.dense[:2]:
-            x = functional.relu(layer(x))
-        return self.dense[2](x)
-
-
-def small_vgg() -> nn.Module:
-    def conv(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU()]
-
-    return nn.Sequential(
-        *conv(1, 16), *conv(16, 16), nn.MaxPool2d(2), *conv(16, 48), nn.MaxPool2d(2),
-        nn.Flatten(), nn.Linear(48 * 49, 62),
-    )  # fmt: skip
-
-
-def tanh_mlp() -> nn.Module:
-    """The fused kernels do not cover this one."""
-    return nn.Sequential(
-        nn.Flatten(), nn.Linear(784, 64), nn.LayerNorm(64), nn.Tanh(), nn.Linear(64, 62)
-    )
 
 
 @dataclass(frozen=True)
 class Work:
-    """The users and cohorts that fedrobust will draw, already scaled, for the other contenders."""
+    """The users and cohorts that fedrobust will draw, already scaled, for the other contenders.
+
+    It holds only those users and a few test users, and numbers them from 0.
+    """
 
     inputs: NDArray[np.float32]
     labels: Indices
@@ -134,8 +120,12 @@ class Work:
             ).model
         save_model(module, str(folder / "model"))
         totals = take_totals(data, [data.rows(training)])
-        inputs = fit_scaling(ScalingKind(PIXELS), data.example_shape, [totals])(data.features)
-        for name, array in vars(Work(inputs, data.labels, data.offsets, cohorts, checked)).items():
+        scaling = fit_scaling(ScalingKind(PIXELS), data.example_shape, [totals])
+        positions = np.union1d(cohorts, checked)
+        kept = data.select(positions)
+        cohorts, checked = np.searchsorted(positions, cohorts), np.searchsorted(positions, checked)
+        work = Work(scaling(kept.features), kept.labels, kept.offsets, cohorts, checked)
+        for name, array in vars(work).items():
             np.save(folder / name, array)
 
     @staticmethod
@@ -151,7 +141,8 @@ class Work:
         ).to(device)
 
     @torch.no_grad()
-    def test_loss(self, module: nn.Module) -> float:
+    def test_loss(self, module: nn.Module, device: str) -> float:
         """Return the mean loss of a few test users, by which contenders are compared."""
-        users = (self.user(position, "cpu") for position in self.checked)
-        return float(np.mean([functional.cross_entropy(module(x), y) for x, y in users]))
+        module.to(device).eval()
+        users = (self.user(position, device) for position in self.checked)
+        return float(np.mean([functional.cross_entropy(module(x), y).item() for x, y in users]))

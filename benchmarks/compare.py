@@ -6,6 +6,7 @@ Prints Markdown, and exits with 1 if a contender did not learn as much as the ot
 """
 
 import argparse
+import re
 import sys
 from dataclasses import replace
 from itertools import product
@@ -16,6 +17,7 @@ import numpy as np
 from torch import nn
 
 from benchmarks.cases import PAPER, SUITES, Case, Work
+from benchmarks.data import data_source
 from benchmarks.measure import Measurement, measure
 from benchmarks.trial import Contender, Trial
 from fedrobust.data.sources import load
@@ -47,14 +49,16 @@ def contenders(case: Case, device: str) -> list[Contender]:
         peers = [("pfl", 1), *(("flower", min(count, cores)) for count in actors)]
     else:
         peers = list(product(PEERS, (1, cores))) if thorough else [("pfl", cores)]
-        peers += [("pfl", 1)] * (case.users <= 10)  # its processes balance poorly on so few
+        if case.users <= 10:  # its processes balance poorly on so few
+            peers.append(("pfl", 1))
         # On a CPU Flower trails pfl, and needs minutes for a thousand nodes.
-        peers += [("flower", cores)] * (case == Case(case.model))
+        if case == Case(case.model, rounds=case.rounds):
+            peers.append(("flower", cores))
     tunings = [("float32", convolves)]
     if thorough:
         tunings = [("float32", False), ("float32", True), ("bf16", True)]
     setups = [Contender(*peer, *tuning) for peer, tuning in product(dict.fromkeys(peers), tunings)]
-    return ours + setups + [Contender("loop")] * thorough
+    return [*ours, *setups, Contender("loop")] if thorough else ours + setups
 
 
 def laggards(case: Case, results: Results, initial_loss: float) -> list[Contender]:
@@ -67,53 +71,63 @@ def laggards(case: Case, results: Results, initial_loss: float) -> list[Contende
     return [contender for contender, fine in zip(results, good, strict=True) if not fine]
 
 
-def print_case(case: Case, results: Results, baseline: Results, initial_loss: float) -> None:
-    def fastest_peer(*precisions: str) -> float:
-        return min(
-            result.seconds_per_round
-            for contender, result in baseline.items()
-            if contender.simulator in PEERS and contender.precision in precisions
-        )
+def lead(ours: Measurement, baseline: Results, *precisions: str) -> str:
+    """Compare with the fastest peer in these precisions, if one was timed."""
+    peers = [
+        result.seconds_per_round
+        for contender, result in baseline.items()
+        if contender.simulator in PEERS and contender.precision in precisions
+    ]
+    return f"{min(peers) / ours.seconds_per_round:.2f}x" if peers else ""
 
+
+def print_case(case: Case, results: Results, baseline: Results, initial_loss: float) -> None:
     print(f"\n### {case} (test loss before training: {initial_loss:.3f})\n")
     print(
         "| contender | ms a round | vs float32 | vs all | first round, s | GB | GPU GB | loss | |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|---|")
-    for contender, (seconds, first, memory, gpu_memory, loss, path) in results.items():
-        ratios = fastest_peer("float32") / seconds, fastest_peer("float32", "bf16") / seconds
+    for contender, it in results.items():
         print(
-            f"| {contender} | {1000 * seconds:,.1f} | {ratios[0]:.2f}x | {ratios[1]:.2f}x "
-            f"| {first:.1f} | {memory / 1e9:.2f} | {gpu_memory / 1e9:.2f} | {loss:.3f} | {path} |",
+            f"| {contender} | {1000 * it.seconds_per_round:,.1f} "
+            f"| {lead(it, baseline, 'float32')} | {lead(it, baseline, 'float32', 'bf16')} "
+            f"| {it.seconds_to_first_round:.1f} | {it.peak_bytes / 1e9:.2f} "
+            f"| {it.peak_gpu_bytes / 1e9:.2f} | {it.loss:.3f} | {it.path} |",
             flush=True,
         )
 
 
-def main() -> int:
+def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="femnist", help="a name or a file")
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=["paper"])
-    parser.add_argument("--only", default="", help="only the cases whose name contains this")
+    parser.add_argument("--only", default="", help="only the cases whose name matches this regex")
+    parser.add_argument("--contenders", default="", help="likewise for contenders")
+    parser.add_argument("--users", type=int, help="a quick look: this many users a round")
     parser.add_argument("--device", choices=DEVICES, default="auto")
-    flags = parser.parse_args()
-    source = str(Path(flags.data).resolve()) if Path(flags.data).is_file() else flags.data
-    data, device = load(source), resolve_device(flags.device)
-    print(f"{data!r}\n\n{hardware(device)}\n\n{versions()}")
+    return parser.parse_args()
 
+
+def main() -> int:
+    flags, failed = parse_flags(), False
+    device = resolve_device(flags.device)
+    print(f"{hardware(device)}\n\n{versions()}")
+    cases = [case for suite in flags.suite for case in SUITES[suite]]
     measured: dict[Case, Results] = {}
-    failed = False
-    for case in (case for suite in flags.suite for case in SUITES[suite]):
-        as_fedavg = replace(case, strategy="fedavg")
-        if flags.only not in str(as_fedavg):
-            continue
+    for case in (case for case in cases if re.search(flags.only, str(case))):
+        entrants = [it for it in contenders(case, device) if re.search(flags.contenders, str(it))]
+        timed = replace(case, users=flags.users or case.users)
         with TemporaryDirectory() as scratch:
-            Work.save(data, case, folder := Path(scratch))
-            initial_loss = Work.open(folder).test_loss(case.network())
+            folder = Path(scratch)
+            source = data_source(flags.data, timed, folder, small=bool(flags.users))
+            Work.save(load(source), timed, folder)
+            initial_loss = Work.open(folder).test_loss(case.network(), device)
             measured[case] = {
-                contender: measure(Trial(case, contender, source, device, folder))
-                for contender in contenders(case, device)
+                contender: measure(Trial(timed, contender, source, device, folder))
+                for contender in entrants
             }
-        print_case(case, measured[case], measured[as_fedavg], initial_loss)
+        baseline = measured.get(replace(case, strategy="fedavg"), {})
+        print_case(timed, measured[case], baseline, initial_loss)
         for contender in laggards(case, measured[case], initial_loss):
             print(f"\nFAILED: {contender} did not get the others' result")
             failed = True

@@ -1,15 +1,17 @@
 """Starts a trial's processes, and measures them from outside."""
 
 import json
+import math
 import os
 import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import psutil
@@ -23,7 +25,7 @@ SECONDS_BETWEEN_SAMPLES = 1.0
 
 
 class Measurement(NamedTuple):
-    """The first round includes warm-up, so the median leaves it out."""
+    """The median leaves out the rounds that warm up. `run_seconds` is all of `simulate`."""
 
     seconds_per_round: float
     seconds_to_first_round: float
@@ -31,9 +33,10 @@ class Measurement(NamedTuple):
     peak_gpu_bytes: int
     loss: float
     path: str
+    run_seconds: float | None
 
 
-def measure(trial: Trial) -> Measurement:
+def measure(trial: Trial, time_limit: float = math.inf) -> Measurement:
     contender, log = trial.contender, trial.folder / "log"
     description = json.dumps(asdict(trial), default=str)
     copies = (contender.processes or 1) if contender.simulator == "pfl" else 1
@@ -50,44 +53,60 @@ def measure(trial: Trial) -> Measurement:
                 "GLOO_SOCKET_IFNAME": "lo",
                 "OMP_NUM_THREADS": str(max(1, usable_cores() // copies)),
             }
-        output, idle_gpu, started = (
-            stack.enter_context(log.open("w")),
-            gpu_bytes(trial.device),
-            time.time(),
-        )
+        output = stack.enter_context(log.open("w"))
+        idle_gpu, started = gpu_bytes(trial.device), time.time()
         processes = [
-            subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "benchmarks.trial",
-                    description,
-                    trial.folder / f"{rank}.json",
-                ],
-                env=environment | {"PFL_WORKER_RANK": str(rank)},
-                cwd=Path(__file__).parents[1],
-                stdout=output,
-                stderr=output,
+            stack.enter_context(
+                running(
+                    ["-m", "benchmarks.trial", description, trial.folder / f"{rank}.json"],
+                    output,
+                    environment | {"PFL_WORKER_RANK": str(rank)},
+                )
             )
             for rank in range(copies)
         ]
-        for process in processes:
-            stack.callback(process.terminate)
         peak = peak_gpu = 0
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
-            peak, peak_gpu = (
-                max(peak, tree_bytes()),
-                max(peak_gpu, gpu_bytes(trial.device) - idle_gpu),
-            )
-            time.sleep(SECONDS_BETWEEN_SAMPLES)
+            if time.time() - started > time_limit:
+                raise TimeoutError(f"{contender} was stopped after {time_limit:.0f} s")
+            peak = max(peak, tree_bytes())
+            peak_gpu = max(peak_gpu, gpu_bytes(trial.device) - idle_gpu)
+            with suppress(subprocess.TimeoutExpired):
+                processes[codes.index(None)].wait(SECONDS_BETWEEN_SAMPLES)
     if any(codes):
         raise RuntimeError(f"{contender} failed on {trial.case}:\n{log.read_text()[-3000:]}")
     print(f"{trial.case}: {contender} took {time.time() - started:.0f} s", file=sys.stderr)
     report = json.loads((trial.folder / "0.json").read_text())
     ends = report["round_ends"]
-    seconds = float(np.median(np.diff(ends))), ends[0] - started
-    peak_gpu = max(peak_gpu, report["gpu_bytes"] - idle_gpu)  # a short run can fall between samples
-    return Measurement(*seconds, peak, peak_gpu, report["loss"], report["path"])
+    return Measurement(
+        seconds_per_round=float(np.median(np.diff(ends[trial.case.warm_up_rounds - 1 :]))),
+        seconds_to_first_round=ends[0] - started,
+        peak_bytes=peak,
+        # A short run can fall between samples.
+        peak_gpu_bytes=max(peak_gpu, report["gpu_bytes"] - idle_gpu),
+        loss=report["loss"],
+        path=report["path"],
+        run_seconds=report["run_seconds"],
+    )
+
+
+@contextmanager
+def running(
+    arguments: Sequence[str | Path], output: IO[str], environment: Mapping[str, str] | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Start Python. If it is left running, end it and its workers, which would hold the card."""
+    command, root = [sys.executable, *arguments], Path(__file__).parents[1]
+    with subprocess.Popen(
+        command, env=environment, cwd=root, stdout=output, stderr=output
+    ) as child:
+        try:
+            yield child
+        finally:
+            if child.poll() is None:
+                parent = psutil.Process(child.pid)
+                for process in [parent, *parent.children(recursive=True)]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
 
 
 def tree_bytes() -> int:

@@ -1,4 +1,4 @@
-"""One contender on one case, in a process of its own. `compare.py` starts these."""
+"""One contender on one case, in a process of its own. `measure.py` starts these."""
 
 import json
 import sys
@@ -16,17 +16,22 @@ from benchmarks.cases import Case, Work
 
 @dataclass(frozen=True)
 class Contender:
-    """A simulator and how it is set up. For fedrobust, no `processes` means its default."""
+    """A simulator and how it is set up.
+
+    For fedrobust, no `processes` means its default, and `lanes_only` rules out the faster paths.
+    """
 
     simulator: str
     processes: int | None = 1
     precision: str = "float32"
     channels_last: bool = False
+    lanes_only: bool = False
 
     def __str__(self) -> str:
         processes = {None: "default", 0: "in-process"}.get(self.processes, f"x{self.processes}")
-        layout = ", channels last" * self.channels_last
-        return f"{self.simulator} {processes}, {self.precision}{layout}"
+        layout = ", channels last" if self.channels_last else ""
+        path = ", lanes only" if self.lanes_only else ""
+        return f"{self.simulator} {processes}, {self.precision}{layout}{path}"
 
 
 @dataclass
@@ -38,6 +43,7 @@ class Trial:
     folder: Path
     round_ends: list[float] = field(default_factory=list)
     path: str = ""
+    run_seconds: float | None = None
 
     @property
     def work(self) -> Work:
@@ -48,7 +54,7 @@ class Trial:
         return module
 
     def network(self) -> nn.Module:
-        module = self.initial_model().to(self.device)
+        module = self.initial_model().to(self.device).train(not self.case.evaluation)
         if self.contender.channels_last:
             module = module.to(memory_format=torch.channels_last)
         return module
@@ -74,9 +80,10 @@ def main(description: str, report: str) -> None:
     trial = Trial(case, contender, given["data"], given["device"], Path(given["folder"]))
     # Each returns the trained model, or after an evaluation the mean loss of all examples.
     outcome = import_module(f"benchmarks.simulators.{contender.simulator}").run(trial)
-    loss = outcome if case.evaluation else trial.work.test_loss(outcome.cpu())
+    loss = outcome if case.evaluation else trial.work.test_loss(outcome, trial.device)
     facts = {"loss": loss, "path": trial.path, "gpu_bytes": gpu_bytes(trial.device)}
-    Path(report).write_text(json.dumps(facts | {"round_ends": trial.round_ends}))
+    times = {"round_ends": trial.round_ends, "run_seconds": trial.run_seconds}
+    Path(report).write_text(json.dumps(facts | times))
 
 
 if __name__ == "__main__":

@@ -32,10 +32,9 @@ def run(trial: Trial) -> nn.Module | float:
     users = {user: work.user(user, trial.device) for user in set(work.cohorts.ravel().tolist())}
     for cohort in work.cohorts:
         examples = sum(len(users[user][1]) for user in cohort)
-        loss, total = (
-            0.0,
-            {name: torch.zeros_like(value) for name, value in module.state_dict().items()},
-        )
+        loss = 0.0
+        # BatchNorm's count of batches is an integer, and its mean is not.
+        total = {name: torch.zeros_like(it).float() for name, it in module.state_dict().items()}
         for x, y in (users[user] for user in cohort):
             if trial.case.evaluation:
                 loss += user_loss(trial, module, x, y) * len(y) / examples

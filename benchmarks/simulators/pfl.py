@@ -61,6 +61,15 @@ def run(trial: Trial) -> nn.Module | float:
     module.metrics = lambda x, y: {
         "loss": Weighted(case.evaluation and user_loss(trial, module, x, y) * len(y), len(y))
     }
+    # pfl resets and averages parameters only, so the running statistics must pass for parameters.
+    statistics = {name: it for name, it in module.named_buffers() if it.is_floating_point()}
+    model = PyTorchModel(
+        module,
+        torch.optim.SGD,
+        torch.optim.SGD([*module.parameters(), *statistics.values()], 1.0),
+        amp_dtype=torch.bfloat16 if trial.contender.precision == "bf16" else None,
+    )
+    model.variable_map.update(statistics)
     (_Evaluation if case.evaluation else FederatedAveraging)().run(
         algorithm_params=NNAlgorithmParams(
             central_num_iterations=case.rounds,
@@ -69,12 +78,7 @@ def run(trial: Trial) -> nn.Module | float:
             val_cohort_size=len(users) if case.evaluation else 0,
         ),
         backend=SimulatedBackend(federation, federation, postprocessors=[WeightByDatapoints()]),
-        model=PyTorchModel(
-            module,
-            torch.optim.SGD,
-            torch.optim.SGD(module.parameters(), 1.0),
-            amp_dtype=torch.bfloat16 if trial.contender.precision == "bf16" else None,
-        ),
+        model=model,
         model_train_params=NNTrainHyperParams(
             local_learning_rate=case.settings.lr,
             local_num_epochs=1,
