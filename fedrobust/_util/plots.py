@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -21,7 +22,7 @@ COLOURS = (
     "#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b",
     "#e377c2", "#7f7f7f", "#a6a600", "#17becf", "#000000", "#393b79",
 )  # fmt: skip
-WIDTH = 9
+WIDTH, DPI = 9, 140
 
 
 def panel_grid(
@@ -65,5 +66,16 @@ def rendered(figure: Figure, kind: str) -> bytes:
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have those ids in full
-        figure.savefig(file, format=kind, dpi=140, metadata=metadata)
+        _lay_out_once(figure)
+        figure.savefig(file, format=kind, dpi=DPI, metadata=metadata)
     return file.getvalue()
+
+
+@rc_context({"figure.autolayout": False, "figure.constrained_layout.use": False})
+def _lay_out_once(figure: Figure) -> None:
+    """While a figure has a layout engine, each `savefig` lays it out again and draws it twice."""
+    engine = figure.get_layout_engine()
+    if engine:
+        figure.set_dpi(DPI)
+        engine.execute(figure)
+        figure.set_layout_engine(None)  # which means the default, here none
