@@ -92,7 +92,7 @@ def print_case(case: Case, results: Results, baseline: Results, initial_loss: fl
             f"| {contender} | {1000 * it.seconds_per_round:,.1f} "
             f"| {lead(it, baseline, 'float32')} | {lead(it, baseline, 'float32', 'bf16')} "
             f"| {it.seconds_to_first_round:.1f} | {it.peak_bytes / 1e9:.2f} "
-            f"| {it.peak_gpu_bytes / 1e9:.2f} | {it.loss:.3f} | {it.path} |",
+            f"| {it.peak_gpu_bytes / 1e9:.2f} | {it.loss:.3f} | {it.path.partition(';')[0]} |",
             flush=True,
         )
 

@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.gpu_targets import ON_REQUEST, TARGETS, Bench, Target
+from benchmarks.gpu_bench import Bench
+from benchmarks.gpu_targets import ON_REQUEST, TARGETS, Target
 from fedrobust.errors import InputError
 from fedrobust.results.environment import hardware, versions
 from fedrobust.runtime.placement import resolve_device
@@ -66,6 +67,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print_row("---", "---", "--:", "--:", "--:", "---", "---", "---")
     with TemporaryDirectory() as scratch:
         bench = Bench(flags.data, device, flags.tiny, Path(scratch), started + flags.seconds)
+        models = {ALL_TARGETS[name].flower_model for name in flags.only}
+        try:
+            bench.time_flower(sorted(model for model in models if model))
+        except Exception:  # each row tries again by itself
+            traceback.print_exc()
         met = [check(name, ALL_TARGETS[name], bench) for name in flags.only]
     print(f"\n{sum(met)} of {len(met)} targets met, in {time.monotonic() - started:.0f} s")
     return int(not all(met))

@@ -1,31 +1,20 @@
 """The speed targets for an H100 or H200, and how each figure is measured."""
 
-import json
-import math
-import subprocess
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from tempfile import mkdtemp
 from typing import NamedTuple
 
-import fedrobust
-from benchmarks.cases import CIFAR, Case, Work
-from benchmarks.data import data_source
-from benchmarks.measure import Measurement, measure, running
-from benchmarks.trial import Contender, Trial
-from fedrobust.runtime.placement import usable_cores
+from benchmarks.cases import CIFAR, Case
+from benchmarks.gpu_bench import FLOWER, Bench, peer_case
+from benchmarks.trial import Contender
 from fedrobust.training.paths.lanes import LanesPath
 
 DEFAULT = Contender("fedrobust", None, "auto")
 LANES = Contender("fedrobust", 0, "auto", lanes_only=True)
-FLOWER = Contender("flower", min(12, usable_cores()), channels_last=True)
 PFL = Contender("pfl", channels_last=True)
-LONG_RUN, TIMED_ROUNDS, PEER_ROUNDS = 1000, 40, 3
-TINY_USERS, TINY_ROUNDS = 2, 2
+LONG_RUN, TIMED_ROUNDS = 1000, 40
 # The rules of the published table.
 SWEPT = (
     "fedavg", "fedavg:weighting=equal", "fedprox:mu=0.01", "minmax", "tilted:tilt=1",
@@ -38,70 +27,6 @@ class Figure(NamedTuple):
     value: float
     path: str
     note: str
-
-
-class Bench:
-    """Runs trials and commands, each in a process of its own, and each trial only once."""
-
-    def __init__(self, data: str, device: str, tiny: bool, scratch: Path, deadline: float) -> None:
-        self._data, self._device, self._tiny = data, device, tiny
-        self._scratch, self._deadline = scratch, deadline
-        self._work: dict[str, tuple[str, Path]] = {}
-        self._measured: dict[tuple[Case, Contender], Measurement] = {}
-
-    def seconds_left(self) -> float:
-        seconds = self._deadline - time.monotonic()
-        if seconds <= 0:
-            raise TimeoutError("no time was left")
-        return seconds
-
-    def trial(self, case: Case, contender: Contender) -> Measurement:
-        case = self._sized(case)
-        if (case, contender) not in self._measured:
-            source, folder = self._prepared(case)
-            trial = Trial(case, contender, source, self._device, folder)
-            result = measure(trial, self.seconds_left())
-            if not math.isfinite(result.loss):
-                raise RuntimeError(f"{contender} diverged")
-            self._measured[case, contender] = result
-        return self._measured[case, contender]
-
-    def command(self, *arguments: str) -> tuple[float, str]:
-        """Return the seconds from start to exit on the paper's preset, and the training path."""
-        source, _ = self._prepared(self._sized(Case()))
-        folder = Path(mkdtemp(dir=self._scratch))
-        out, log = folder / "run", folder / "log"
-        command = ["-m", "fedrobust", *arguments, "--preset", "paper", "--data", source]
-        command += ["--device", self._device, "--out", str(out)]
-        if self._tiny:
-            command += ["--rounds", str(TINY_ROUNDS), "--users-per-round", str(TINY_USERS)]
-        time_limit, started = self.seconds_left(), time.perf_counter()
-        with log.open("w") as output, running(command, output) as process:
-            try:
-                status = process.wait(time_limit)
-            except subprocess.TimeoutExpired:
-                raise TimeoutError(f"it was stopped after {time_limit:.0f} s") from None
-        seconds = time.perf_counter() - started
-        if status:
-            raise RuntimeError(f"the command failed:\n{log.read_text()[-3000:]}")
-        first_run = json.loads((out / "summary.json").read_text())["runs"][0]
-        return seconds, first_run["training_path"].partition(";")[0]
-
-    def _sized(self, case: Case) -> Case:
-        if not self._tiny:
-            return case
-        return replace(
-            case, users=TINY_USERS, rounds=TINY_ROUNDS, warm_up_rounds=1, planned_rounds=None
-        )
-
-    def _prepared(self, case: Case) -> tuple[str, Path]:
-        """A model's trials share a folder. Only the peers read their cohorts from it."""
-        if case.model not in self._work:
-            folder = Path(mkdtemp(dir=self._scratch))
-            source = data_source(self._data, case, folder, small=self._tiny)
-            Work.save(fedrobust.load(source), replace(case, rounds=PEER_ROUNDS), folder)
-            self._work[case.model] = source, folder
-        return self._work[case.model]
 
 
 def long_run(model: str, strategy: str = "fedavg") -> Case:
@@ -120,12 +45,13 @@ def round_milliseconds(bench: Bench, model: str, strategy: str = "fedavg") -> Fi
 
 def lead(bench: Bench, model: str, contender: Contender, peers: tuple[Contender, ...]) -> Figure:
     ours = bench.trial(long_run(model), contender)
-    if contender.lanes_only and not ours.path.startswith(LanesPath.name):
-        raise RuntimeError(f"lanes were set aside for the {ours.path}")
+    lacks_lanes = contender.lanes_only and not ours.path.startswith(LanesPath.name)
+    if lacks_lanes and bench.device == "cuda":
+        raise RuntimeError(f"it took another path: {ours.path}")
     notes, times = [f"ours {1000 * ours.seconds_per_round:,.1f} ms"], []
     for peer in peers:
         try:
-            seconds = bench.trial(Case(model, rounds=PEER_ROUNDS), peer).seconds_per_round
+            seconds = bench.trial(peer_case(model), peer).seconds_per_round
         except (RuntimeError, TimeoutError) as error:
             print(error, file=sys.stderr)
             notes.append(f"{peer.simulator} FAILED")
@@ -166,6 +92,7 @@ class Target(NamedTuple):
     required: float
     aim: float | None
     measure: Callable[[Bench], Figure]
+    flower_model: str | None = None
 
     def is_met(self, value: float) -> bool:
         return value >= self.required if self.unit == "x" else value <= self.required
@@ -182,13 +109,17 @@ def _model(title: str, model: str, required: float, aim: float) -> Target:
 
 def _lanes(title: str, model: str, required: float, aim: float, *peers: Contender) -> Target:
     how = partial(lead, model=model, contender=LANES, peers=peers)
-    return Target(f"{title} on lanes alone, against the fastest peer", "x", required, aim, how)
+    return Target(
+        f"{title} on lanes alone, against the fastest peer", "x", required, aim, how, model
+    )
 
 
 _PAPER_LEAD = partial(lead, model="convnet", contender=DEFAULT, peers=(FLOWER, PFL))
 # pfl takes one process a card. With norm layers that is far slower than Flower's twelve actors.
 TARGETS = {
-    "paper": Target("paper's round, against the fastest peer", "x", 120, 200, _PAPER_LEAD),
+    "paper": Target(
+        "paper's round, against the fastest peer", "x", 120, 200, _PAPER_LEAD, "convnet"
+    ),
     "superquantile": _rule("superquantile", "superquantile", 9),
     "qfedavg": _rule("q-FedAvg", "qfedavg", 12),
     "median": _rule("median", "median", 15),

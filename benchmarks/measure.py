@@ -37,11 +37,16 @@ class Measurement(NamedTuple):
 
 
 def measure(trial: Trial, time_limit: float = math.inf) -> Measurement:
-    contender, log = trial.contender, trial.folder / "log"
-    description = json.dumps(asdict(trial), default=str)
+    return measure_together([trial], time_limit)[0]
+
+
+def measure_together(trials: Sequence[Trial], time_limit: float) -> list[Measurement]:
+    """Only Flower takes several, each with a folder of its own. They share the peaks of memory."""
+    contender, device, log = trials[0].contender, trials[0].device, trials[0].folder / "log"
+    description = json.dumps([asdict(trial) for trial in trials], default=str)
     copies = (contender.processes or 1) if contender.simulator == "pfl" else 1
-    environment = os.environ | {"PFL_PYTORCH_DEVICE": trial.device}
-    if trial.device == "cpu":
+    environment = os.environ | {"PFL_PYTORCH_DEVICE": device}
+    if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     with ExitStack() as stack:
         if contender.simulator == "flower":
@@ -54,11 +59,11 @@ def measure(trial: Trial, time_limit: float = math.inf) -> Measurement:
                 "OMP_NUM_THREADS": str(max(1, usable_cores() // copies)),
             }
         output = stack.enter_context(log.open("w"))
-        idle_gpu, started = gpu_bytes(trial.device), time.time()
+        idle_gpu, started = gpu_bytes(device), time.time()
         processes = [
             stack.enter_context(
                 running(
-                    ["-m", "benchmarks.trial", description, trial.folder / f"{rank}.json"],
+                    ["-m", "benchmarks.trial", description, f"{rank}.json"],
                     output,
                     environment | {"PFL_WORKER_RANK": str(rank)},
                 )
@@ -70,12 +75,17 @@ def measure(trial: Trial, time_limit: float = math.inf) -> Measurement:
             if time.time() - started > time_limit:
                 raise TimeoutError(f"{contender} was stopped after {time_limit:.0f} s")
             peak = max(peak, tree_bytes())
-            peak_gpu = max(peak_gpu, gpu_bytes(trial.device) - idle_gpu)
+            peak_gpu = max(peak_gpu, gpu_bytes(device) - idle_gpu)
             with suppress(subprocess.TimeoutExpired):
                 processes[codes.index(None)].wait(SECONDS_BETWEEN_SAMPLES)
+    cases = "; ".join(str(trial.case) for trial in trials)
     if any(codes):
-        raise RuntimeError(f"{contender} failed on {trial.case}:\n{log.read_text()[-3000:]}")
-    print(f"{trial.case}: {contender} took {time.time() - started:.0f} s", file=sys.stderr)
+        raise RuntimeError(f"{contender} failed on {cases}:\n{log.read_text()[-3000:]}")
+    print(f"{cases}: {contender} took {time.time() - started:.0f} s", file=sys.stderr)
+    return [_reported(trial, started, peak, peak_gpu, idle_gpu) for trial in trials]
+
+
+def _reported(trial: Trial, started: float, peak: int, peak_gpu: int, idle_gpu: int) -> Measurement:
     report = json.loads((trial.folder / "0.json").read_text())
     ends = report["round_ends"]
     return Measurement(

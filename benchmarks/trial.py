@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_model
@@ -74,16 +75,22 @@ def gpu_bytes(device: str) -> int:
     return total - free
 
 
-def main(description: str, report: str) -> None:
-    given = json.loads(description)
+def described(given: dict[str, Any]) -> Trial:
     case, contender = Case(**given["case"]), Contender(**given["contender"])
-    trial = Trial(case, contender, given["data"], given["device"], Path(given["folder"]))
-    # Each returns the trained model, or after an evaluation the mean loss of all examples.
-    outcome = import_module(f"benchmarks.simulators.{contender.simulator}").run(trial)
-    loss = outcome if case.evaluation else trial.work.test_loss(outcome, trial.device)
-    facts = {"loss": loss, "path": trial.path, "gpu_bytes": gpu_bytes(trial.device)}
-    times = {"round_ends": trial.round_ends, "run_seconds": trial.run_seconds}
-    Path(report).write_text(json.dumps(facts | times))
+    return Trial(case, contender, given["data"], given["device"], Path(given["folder"]))
+
+
+def main(descriptions: str, report_name: str) -> None:
+    trials = [described(given) for given in json.loads(descriptions)]
+    simulator = import_module(f"benchmarks.simulators.{trials[0].contender.simulator}")
+    # An outcome is the trained model, or after an evaluation the mean loss of all examples.
+    outcomes = simulator.run_all(trials) if trials[1:] else [simulator.run(trials[0])]
+    for trial, outcome in zip(trials, outcomes, strict=True):
+        held = gpu_bytes(trial.device)
+        loss = outcome if trial.case.evaluation else trial.work.test_loss(outcome, trial.device)
+        facts = {"loss": loss, "path": trial.path, "gpu_bytes": held}
+        times = {"round_ends": trial.round_ends, "run_seconds": trial.run_seconds}
+        (trial.folder / report_name).write_text(json.dumps(facts | times))
 
 
 if __name__ == "__main__":

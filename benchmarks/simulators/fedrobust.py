@@ -57,7 +57,7 @@ def _train(trial: Trial, data: fedrobust.Federation) -> nn.Module:
         **asdict(case.settings),
     )
     trial.run_seconds = time.perf_counter() - started
-    trial.path = result.summary["training_path"].partition(";")[0]
+    trial.path = result.summary["training_path"]
     return result.model
 
 
@@ -71,7 +71,7 @@ def _evaluate(trial: Trial, data: fedrobust.Federation) -> float:
     )
     with start_workers(placement, node, data) as pool:
         participants = Participants(nodes_on(pool)(placement.shards), case.settings)
-        trial.path = participants.training_path.partition(";")[0]
+        trial.path = participants.training_path
         state = read_state(module)
         everyone = Split(np.arange(len(data.users)), data.sizes, ExampleRange())
         for _ in range(case.rounds):
