@@ -1,5 +1,3 @@
-import sys
+from fedrobust.cli import as_process
 
-from fedrobust.cli import main
-
-sys.exit(main())
+as_process()

@@ -1,8 +1,6 @@
 """FedAvg against robust aggregation on real EMNIST writers. The same as `fedrobust run`."""
 
-import sys
-
-from fedrobust.cli import run
+from fedrobust.cli import as_process, run
 
 if __name__ == "__main__":
-    sys.exit(run())
+    as_process(run)

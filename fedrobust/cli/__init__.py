@@ -1,6 +1,7 @@
 """The command line. It imports nothing heavy until the flags have been read."""
 
 import argparse
+import gc
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from fedrobust.cli.flags import SOURCES, Parser, add_data_flags, add_run_flags
 from fedrobust.errors import FedrobustError, InputError
 
 SUMMARY = "Compare federated aggregators by how well they serve each unseen user."
+# Importing PyTorch and Ray makes many objects, and next to no garbage.
+GC_THRESHOLD = 100_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -50,6 +53,14 @@ def run(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(description=SUMMARY)
     add_run_flags(parser)
     return guarded(partial(commands.run, **vars(parser.parse_args(arguments))))
+
+
+def as_process(command: Callable[[], int] = main) -> NoReturn:
+    """Run a command and exit. The garbage collector would otherwise add a second to it."""
+    gc.set_threshold(GC_THRESHOLD)
+    status = command()
+    gc.freeze()
+    sys.exit(status)
 
 
 def guarded(action: Callable[[], object]) -> int:
