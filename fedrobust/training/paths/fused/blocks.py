@@ -49,11 +49,19 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Dropout:
+    chance: float
+    whole_channels: bool
+
+
+@dataclass(frozen=True)
 class Layer:
-    """A block, and the name of the submodule whose weights it uses."""
+    """A block, the name of the submodule whose weights it uses, and the dropout on its inputs."""
 
     block: Block
     source: str
+    dropouts: tuple[Dropout, ...] = ()
+    log_softmax: bool = False
 
 
 # What a forward kernel records in place of a pooling winner where the ReLU passes no gradient.

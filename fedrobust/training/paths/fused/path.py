@@ -1,13 +1,20 @@
 """What the fused CPU and GPU paths share: the chain of blocks and its parameters' layout."""
 
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
+from torch import nn
 
+from fedrobust._util.arrays import ModelState
+from fedrobust.models.loss import Loss
 from fedrobust.models.state import trainable, unflatten
 from fedrobust.training.paths.base import UnsupportedError, Workload
 from fedrobust.training.paths.batched import BatchedPath
-from fedrobust.training.paths.fused.blocks import Block
+from fedrobust.training.paths.fused.blocks import Block, Layer
+from fedrobust.training.paths.fused.masks import Mask
 from fedrobust.training.paths.fused.tracing import trace_layers
 
 # Sixteen float32 numbers fill a cache line or an AVX-512 register, and span a tensor-core tile.
@@ -20,11 +27,12 @@ def round_up(value: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class PlacedBlock:
-    """A block, and where its weights and biases start in a user's row of parameters."""
+    """A block, where its weights and biases start in a user's row, and its inputs' masks."""
 
     block: Block
     weights_at: int
     biases_at: int
+    masks: tuple[Mask, ...]
 
 
 class FusedPath(BatchedPath):
@@ -39,8 +47,14 @@ class FusedPath(BatchedPath):
             raise UnsupportedError("the inputs are tokens")
         layers = trace_layers(self.module, self.examples.offset)
         self.classes = layers[-1].block.outputs
-        if self.classes == 1 or not self.loss.is_cross_entropy:
+        self._ends_in_log_softmax = layers[-1].log_softmax
+        # A second log_softmax changes nothing, so either loss is the last layer's cross-entropy.
+        is_likelihood = self._ends_in_log_softmax and _is_plain_nll(self.loss)
+        if self.classes == 1 or not (self.loss.is_cross_entropy or is_likelihood):
             raise UnsupportedError("the loss is not plain cross-entropy")
+        self.has_dropout = any(layer.dropouts for layer in layers)
+        # In a tensor, so that CUDA graphs see it too.
+        self.dropout_is_on = torch.ones(1, dtype=torch.int8, device=self.device)
 
         # Lay out the parameters' positions instead of their values; `count` marks padding.
         named = trainable(self.module)
@@ -68,7 +82,9 @@ class FusedPath(BatchedPath):
             pieces.append(_filled(weights.flatten(), weights.numel(), count))
             biases_at = sum(map(len, pieces))
             pieces.append(_filled(biases, outputs, count))
-            self.chain.append(PlacedBlock(replace(block, outputs=outputs), weights_at, biases_at))
+            block = replace(block, outputs=outputs)
+            masks = self._masks(layer, block.input_size, channels)
+            self.chain.append(PlacedBlock(block, weights_at, biases_at, masks))
         sources = torch.cat(pieces)
         self.row_size = len(sources)
         self._sources = sources.to(self.device)
@@ -79,6 +95,36 @@ class FusedPath(BatchedPath):
 
     def unpack(self, row: torch.Tensor) -> torch.Tensor:
         return row.index_select(-1, self._destinations)
+
+    def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+        for outputs in self.last_layer(state, rows):
+            yield outputs.log_softmax(dim=1) if self._ends_in_log_softmax else outputs
+
+    @abstractmethod
+    def last_layer(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Like `logits`, but before any log_softmax."""
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        self.dropout_is_on.zero_()
+        try:
+            yield
+        finally:
+            self.dropout_is_on.fill_(1)
+
+    def _masks(self, layer: Layer, inputs: int, channels: int) -> tuple[Mask, ...]:
+        earlier = sum(len(placed.masks) for placed in self.chain)
+        return tuple(
+            Mask(dropout.chance, channels if dropout.whole_channels else inputs, salt)
+            for salt, dropout in enumerate(layer.dropouts, earlier)
+        )
+
+
+def _is_plain_nll(loss: Loss) -> bool:
+    function = loss.function
+    if type(function) is nn.NLLLoss:
+        return function.weight is None and function.ignore_index < 0 and function.reduction != "sum"
+    return function is nn.functional.nll_loss
 
 
 def _filled(positions: torch.Tensor, length: int, filler: int) -> torch.Tensor:

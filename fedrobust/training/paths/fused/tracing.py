@@ -12,15 +12,20 @@ from torch.nn import functional
 from fedrobust._util.errors import first_line
 from fedrobust.models.behaviour import has_hooks
 from fedrobust.models.state import trainable
-from fedrobust.training.paths.base import UnsupportedError
-from fedrobust.training.paths.fused.blocks import Block, Layer
+from fedrobust.training.paths.base import UnsupportedError, own_generator
+from fedrobust.training.paths.fused.blocks import Block, Dropout, Layer
 
 LARGEST_POOL = 4
 _RELUS = {nn.ReLU, functional.relu, torch.relu, "relu"}
 _POOLS = {nn.MaxPool2d, functional.max_pool2d, torch.max_pool2d}
 _RESHAPES = {nn.Flatten, torch.flatten, torch.reshape, "flatten", "view", "reshape"}
+_CHANNEL_DROPOUTS = {nn.Dropout2d, functional.dropout2d}
+_DROPOUTS = {nn.Dropout, functional.dropout, *_CHANNEL_DROPOUTS}
+_LOG_SOFTMAXES = {nn.LogSoftmax, functional.log_softmax, torch.log_softmax, "log_softmax"}
 _SHAPE_QUERIES = {getattr, operator.getitem, "size"}
 _POOL_DEFAULTS = {"kernel_size": 0, "stride": None, "padding": 0, "dilation": 1, "ceil_mode": False}
+_DROPOUT_DEFAULTS = {"p": 0.5, "training": True}
+_LOG_SOFTMAX_DEFAULTS = {"dim": None, "dtype": None}
 _PROBE_EXAMPLES = 3
 
 
@@ -31,7 +36,7 @@ def trace_layers(module: nn.Module, example: torch.Tensor) -> list[Layer]:
     if type(module) is nn.Linear:
         return [replace(layer, source="") for layer in trace_layers(nn.Sequential(module), example)]
     layers = _trace(module.train(), example)
-    if layers != _trace(module.eval(), example):
+    if [replace(layer, dropouts=()) for layer in layers] != _trace(module.eval(), example):
         raise UnsupportedError("the model differs between training and evaluation")
     used = [f"{layer.source}.weight" for layer in layers]
     used += [f"{layer.source}.bias" for layer in layers if layer.block.bias]
@@ -47,7 +52,7 @@ def _trace(module: nn.Module, example: torch.Tensor) -> list[Layer]:
         reader = _ChainReader(fx.symbolic_trace(module))
     except Exception as error:
         raise UnsupportedError(f"forward cannot be traced: {first_line(error)}") from error
-    with torch.no_grad():
+    with torch.no_grad(), own_generator(example.device):
         reader.run(example.expand(_PROBE_EXAMPLES, *example.shape).contiguous())
     return reader.layers
 
@@ -60,6 +65,7 @@ class _ChainReader(fx.Interpreter):
         self.extra_traceback = False
         self.layers: list[Layer] = []
         self._tip: fx.Node | None = None
+        self._dropouts: list[Dropout] = []  # since the last layer
 
     def run_node(self, n: fx.Node) -> Any:
         result = super().run_node(n)
@@ -75,23 +81,47 @@ class _ChainReader(fx.Interpreter):
             raise UnsupportedError(f"{label} is not part of a single chain of layers")
         args, kwargs = self.fetch_args_kwargs_from_env(n)
         shape = args[0].shape[1:]
-        if operation is nn.Conv2d:
-            self.layers.append(Layer(_convolution(part, shape), str(n.target)))
+
+        def options(defaults: dict[str, Any]) -> dict[str, Any]:
+            given = dict(zip(defaults, args[1:], strict=False)) | kwargs
+            return defaults | (vars(part) if part else given)
+
+        if n.op == "output":
+            if self._dropouts:
+                raise UnsupportedError("no kernel for dropout after the last layer")
+        elif self.layers and self.layers[-1].log_softmax:
+            raise UnsupportedError(f"no kernel for {label} after log_softmax")
+        elif operation is nn.Conv2d:
+            self._append(_convolution(part, shape), n)
         elif operation is nn.Linear and part is not None and len(shape) == 1:
             block = Block(1, 1, shape[0], part.out_features, bias=part.bias is not None)
-            self.layers.append(Layer(block, str(n.target)))
+            if not self.layers and any(dropout.whole_channels for dropout in self._dropouts):
+                raise UnsupportedError("no kernel for dropping channels before a first Linear")
+            self._append(block, n)
         elif operation in _RELUS and self.layers:
-            # A ReLU commutes with max-pooling and reshaping, so its place in the block is free.
+            # A ReLU commutes with max-pooling, dropout and reshaping, so its place is free.
             self._amend(relu=True)
         elif operation in _POOLS and self.layers and self.layers[-1].block.pool == 1:
-            given = dict(zip(_POOL_DEFAULTS, args[1:], strict=False)) | kwargs
-            self._amend(pool=_pool_size(_POOL_DEFAULTS | (vars(part) if part else given)))
+            # Dropping whole channels commutes with pooling, but dropping single units does not.
+            if not all(dropout.whole_channels for dropout in self._dropouts):
+                raise UnsupportedError("no kernel for dropout before pooling")
+            self._amend(pool=_pool_size(options(_POOL_DEFAULTS)))
+        elif operation in _DROPOUTS:
+            whole_channels = operation in _CHANNEL_DROPOUTS
+            self._dropouts += _dropout(options(_DROPOUT_DEFAULTS), whole_channels, shape)
+        elif operation in _LOG_SOFTMAXES and self.layers and len(shape) == 1:
+            _require_plain_log_softmax(options(_LOG_SOFTMAX_DEFAULTS))
+            self.layers[-1] = replace(self.layers[-1], log_softmax=True)
         elif operation in _RESHAPES and result.shape == (_PROBE_EXAMPLES, math.prod(shape)):
             pass
-        elif n.op != "output" and operation is not nn.Identity:
+        elif operation is not nn.Identity:
             raise UnsupportedError(f"no kernel for {label} in this position")
         self._tip = n
         return result
+
+    def _append(self, block: Block, node: fx.Node) -> None:
+        self.layers.append(Layer(block, str(node.target), tuple(self._dropouts)))
+        self._dropouts.clear()
 
     def _amend(self, **changes: Any) -> None:
         last = self.layers[-1]
@@ -111,6 +141,21 @@ def _convolution(conv: Any, shape: torch.Size) -> Block:
         height, width, channels, conv.out_channels, rows, columns, top, left,
         bias=conv.bias is not None,
     )  # fmt: skip
+
+
+def _dropout(options: dict[str, Any], whole_channels: bool, shape: torch.Size) -> list[Dropout]:
+    """Return no dropout where it is switched off."""
+    chance = options["p"]
+    if not (options["training"] and chance):
+        return []
+    if chance == 1 or (whole_channels and len(shape) != 3):
+        raise UnsupportedError("dropout drops everything, or channels of what is not an image")
+    return [Dropout(float(chance), whole_channels)]
+
+
+def _require_plain_log_softmax(options: dict[str, Any]) -> None:
+    if options["dim"] not in (1, -1, None) or options["dtype"] is not None:
+        raise UnsupportedError("log_softmax is not over the classes, or changes the type")
 
 
 def _pool_size(options: dict[str, Any]) -> int:

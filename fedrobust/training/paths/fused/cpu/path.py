@@ -39,9 +39,9 @@ class NumbaPath(FusedPath):
         for _ in threads:
             parameters = torch.zeros(capacity, self.row_size)
             stages = build_stages(self.chain, capacity, batch_size, bf16)
-            self.workspaces.append(
-                Workspace(parameters, partial(self._step, stages, parameters.numpy()))
-            )
+            keys = torch.zeros(capacity, dtype=torch.int32) if self.has_dropout else None
+            step = partial(self._step, stages, parameters.numpy(), keys)
+            self.workspaces.append(Workspace(parameters, step, keys))
         self._evaluators = [
             build_stages(self.chain, 1, EXAMPLES_PER_EVALUATION, bf16) for _ in threads
         ]
@@ -59,7 +59,7 @@ class NumbaPath(FusedPath):
 
     train = one_torch_thread()(FusedPath.train)
 
-    def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+    def last_layer(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         parameters = self.pack(self._on_device(state.parameters))[None].numpy()
 
         def predict(stages: list[Stage], chunk: torch.Tensor) -> torch.Tensor:
@@ -75,17 +75,26 @@ class NumbaPath(FusedPath):
         with one_torch_thread():
             yield from map_in_order(predict, self._evaluators, chunks)
 
-    def _forward(self, stages: list[Stage], parameters: Rows, rows: Rows, counts: Rows) -> None:
+    def _forward(
+        self, stages: list[Stage], parameters: Rows, rows: Rows, counts: Rows,
+        keys: Rows | None = None,
+    ) -> None:  # fmt: skip
         self._gather(self._features, *self._scaling, rows, counts, stages[0].inputs)
         for stage in stages:
+            if keys is not None:
+                stage.drop_inputs(keys, counts)
             stage.forward(parameters, counts)
 
     def _step(
-        self, stages: list[Stage], parameters: Rows, rows: torch.Tensor, rates: torch.Tensor
-    ) -> None:
+        self, stages: list[Stage], parameters: Rows, keys: torch.Tensor | None,
+        rows: torch.Tensor, rates: torch.Tensor,
+    ) -> None:  # fmt: skip
         batch_rows, batch_rates, last = rows.numpy(), rates.numpy(), stages[-1]
         counts = (batch_rates != 0).sum(axis=1)
-        self._forward(stages, parameters, batch_rows, counts)
+        step_keys = keys.numpy() if keys is not None and self.dropout_is_on else None
+        self._forward(stages, parameters, batch_rows, counts, step_keys)
         self._descend(last.outputs, self._labels, batch_rows, batch_rates, counts, last.gradients)
         for stage in reversed(stages):
             stage.backward(parameters, counts)
+            if step_keys is not None:
+                stage.drop_input_gradients(step_keys, counts)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedrobust.training.paths.fused.blocks import Block
 from fedrobust.training.paths.fused.cpu import backward, forward, sparse_backward
+from fedrobust.training.paths.fused.cpu.dropout import dropout_kernel
 from fedrobust.training.paths.fused.cpu.machine import LANES
 from fedrobust.training.paths.fused.path import ALIGNMENT, PlacedBlock, round_up
 
@@ -41,9 +42,13 @@ class Stage:
         self.outputs: Rows = buffer(batch_size, block.output_size)
         self.gradients: Rows = buffer(batch_size, block.output_size)
         # With room to spare, because kernels read these 64 at a time.
-        self._winners = buffer(batch_size * block.output_size + 64, dtype=torch.uint8)
+        self._winners: Rows = buffer(batch_size * block.output_size + 64, dtype=torch.uint8)
         self._input_gradients: Rows = before.gradients if before else buffer(0)
+        self._input_winners: Rows = before._winners if before else buffer(0, dtype=torch.uint8)
         self._propagate = before is not None
+        self._dropouts = [
+            dropout_kernel(mask, given.input_size, self._propagate) for mask in placed.masks
+        ]
 
         self._padded = block != given
         self._x, self._dx = self.inputs, self._input_gradients
@@ -107,6 +112,15 @@ class Stage:
             if self._padded:
                 self._images(self._input_gradients)[:] = self._interior(self._dx)
         self._backward(*arguments)
+
+    def drop_inputs(self, keys: Rows, counts: Rows) -> None:
+        for drop in self._dropouts:
+            drop(keys, counts, self.inputs, self._input_winners)
+
+    def drop_input_gradients(self, keys: Rows, counts: Rows) -> None:
+        if self._propagate:
+            for drop in self._dropouts:
+                drop(keys, counts, self._input_gradients, self._input_winners)
 
     def _images(self, rows: Rows, padded: bool = False) -> Rows:
         block = self._block if padded else self._placed.block

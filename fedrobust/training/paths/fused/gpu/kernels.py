@@ -125,14 +125,14 @@ def loss_gradient(
 @triton.jit
 def input_gradient(
     rates: tl.tensor, gradients: tl.tensor, operands: tl.tensor,
-    winners_before: tl.tensor, gradients_before: tl.tensor,
+    winners_before: tl.tensor, gradients_before: tl.tensor, dropout_is_on: tl.tensor,
     B: tl.constexpr, ROW: tl.constexpr, H: tl.constexpr, W: tl.constexpr, I: tl.constexpr,
     O: tl.constexpr, KH: tl.constexpr, KW: tl.constexpr, PH: tl.constexpr, PW: tl.constexpr,
     P: tl.constexpr, OH: tl.constexpr, OW: tl.constexpr,
-    O_BEFORE: tl.constexpr, OW_BEFORE: tl.constexpr, P_BEFORE: tl.constexpr,
+    O_BEFORE: tl.constexpr, OW_BEFORE: tl.constexpr, P_BEFORE: tl.constexpr, GAIN: tl.constexpr,
     TM: tl.constexpr, TI: tl.constexpr, TO: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Carry the gradient back through this convolution and the previous ReLU and pooling."""
+    """Carry the gradient back through this convolution and the dropout, ReLU and pooling before."""
     user = tl.program_id(2).to(tl.int64)
     if tl.load(rates + user * B) == 0:
         return
@@ -157,6 +157,8 @@ def input_gradient(
         taps = tl.load(filters + tap_at, (i < I)[None, :] & (o < O)[:, None], 0.0)
         sums = tl.dot(error, taps, sums, input_precision="ieee")
 
+    if GAIN != 1:
+        sums *= tl.where(tl.load(dropout_is_on) == 0, 1.0, GAIN)
     mask = real[:, None] & (i < I)[None, :]
     feature = (example * (H * W) + pixel)[:, None] * I + i[None, :]
     winner = tl.load(winners_before + user * (B * H * W * I) + feature, mask, 0)

@@ -1,17 +1,21 @@
 """Turns a chain of blocks into buffers, tile sizes and a list of kernel launches."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from triton import cdiv, next_power_of_2
 
 from fedrobust.training.paths.fused.blocks import Block
-from fedrobust.training.paths.fused.gpu import kernels
+from fedrobust.training.paths.fused.gpu import inputs, kernels
+from fedrobust.training.paths.fused.masks import Mask
 from fedrobust.training.paths.fused.path import ALIGNMENT, PlacedBlock
 
 # A small filter over a large image is one tile with a long sum. Splitting it fills the card.
 POSITIONS_PER_SPLIT = 1024
 PROGRAMS_PER_USER = 16
+NUMBERS_PER_PROGRAM = 1024
 # Stated, so that speed and rounding do not follow Triton's default.
 COMPILER_OPTIONS = {"enable_fp_fusion": True}
 
@@ -20,7 +24,7 @@ class Launch(NamedTuple):
     kernel: Any
     tiles: tuple[int, int]
     arguments: tuple[torch.Tensor, ...]
-    constants: dict[str, int]
+    constants: Mapping[str, float]
 
     def run(self, users: int, first_tiles: int | None = None) -> None:
         grid = (first_tiles or self.tiles[0], self.tiles[1], users)
@@ -33,6 +37,7 @@ class Network:
     Args:
         weights: One row of float32 parameters per user.
         operands: The same in the precision of the matrix products. May be `weights` itself.
+        dropout_is_on: One number, which is 0 while training is to go without dropout.
     """
 
     def __init__(
@@ -40,11 +45,12 @@ class Network:
         chain: list[PlacedBlock],
         weights: torch.Tensor,
         operands: torch.Tensor,
+        dropout_is_on: torch.Tensor,
         batch_size: int,
         training: bool,
     ) -> None:
         self._chain, self._weights, self._operands = chain, weights, operands
-        self._batch_size = batch_size
+        self._dropout_is_on, self._batch_size = dropout_is_on, batch_size
         # Float32 tiles are half as deep, to fit the same shared memory and registers.
         self._depth = 128 // operands.element_size()
         blocks = [placed.block for placed in chain]
@@ -54,7 +60,12 @@ class Network:
         self._winners = [
             self._buffer(block.output_size if training else 1, torch.int8) for block in blocks
         ]
-        self.forward = [self._forward(index, training) for index in range(len(chain))]
+        self.keys = weights.new_zeros(len(weights), dtype=torch.int32)
+        self.forward: list[Launch] = []
+        for index, placed in enumerate(chain):
+            if training:
+                self.forward += [self._dropout(index, mask) for mask in placed.masks]
+            self.forward.append(self._forward(index, training))
 
     def backward(self, rows: torch.Tensor, labels: torch.Tensor, classes: int) -> list[Launch]:
         """Return the launches that follow `forward` in a training step."""
@@ -80,6 +91,18 @@ class Network:
             launches += self._weight_step(index, gradients[index])
         return launches
 
+    def _dropout(self, index: int, mask: Mask) -> Launch:
+        size = self._chain[index].block.input_size
+        winners = self._winners[max(index - 1, 0)]  # the model's own inputs have none to mark
+        return Launch(
+            inputs.dropout,
+            (cdiv(self._batch_size * size, NUMBERS_PER_PROGRAM), 1),
+            (self.rates, self._dropout_is_on, self.keys, self.activations[index], winners),
+            {"B": self._batch_size, "SIZE": size, "UNITS": mask.units, "SALT": mask.salt}
+            | {"THRESHOLD": mask.threshold, "GAIN": mask.gain, "MARK": index > 0}
+            | {"T": NUMBERS_PER_PROGRAM},
+        )
+
     def _forward(self, index: int, training: bool) -> Launch:
         block = self._chain[index].block
         places = next_power_of_2(block.pool**2)
@@ -91,11 +114,11 @@ class Network:
             "TK": _tile(block.patch_size, self._depth // 2 if rows > 32 else 2 * self._depth),
             "TO": _tile(block.outputs, 64),
         }
-        inputs, outputs = self.activations[index : index + 2]
+        images, outputs = self.activations[index : index + 2]
         return Launch(
             kernels.forward,
             (cdiv(windows, tiles["TWINDOWS"]), cdiv(block.outputs, tiles["TO"])),
-            (self.rates, inputs, *self._parameters(index), outputs, self._winners[index]),
+            (self.rates, images, *self._parameters(index), outputs, self._winners[index]),
             self._sizes(block) | tiles | {"RELU": block.relu, "TRAINING": training},
         )
 
@@ -111,11 +134,13 @@ class Network:
             "O_BEFORE": before.outputs,
             "OW_BEFORE": before.out_width,
             "P_BEFORE": before.pool,
+            "GAIN": math.prod(mask.gain for mask in self._chain[index].masks),
         }
+        operands, winners = self._parameters(index)[1], self._winners[index - 1]
         return Launch(
             kernels.input_gradient,
             (cdiv(positions, tiles["TM"]), cdiv(block.channels, tiles["TI"])),
-            (self.rates, gradients, self._parameters(index)[1], self._winners[index - 1], earlier),
+            (self.rates, gradients, operands, winners, earlier, self._dropout_is_on),
             self._sizes(block) | tiles | unpooling,
         )
 

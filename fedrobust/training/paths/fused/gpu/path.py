@@ -39,20 +39,26 @@ class TritonPath(FusedPath):
         self._weights = torch.zeros(capacity, self.row_size, device=self.device)
         self._operands = self._weights.to(dtype)
         self._training = Network(
-            self.chain, self._weights, self._operands, workload.batch_size, True
+            self.chain, self._weights, self._operands, self.dropout_is_on, workload.batch_size, True
         )
         self._rows = torch.zeros_like(self._training.rates[..., 0], dtype=torch.int64)
         self.step_launches = self._training.forward + self._training.backward(
             self._rows, self.examples.labels, self.classes
         )
         step = GraphedStep(self._step, capacity, workload.batch_size, self.device)
-        self.workspaces = [Workspace(self._weights, step)]
+        keys = self._training.keys if self.has_dropout else None
+        self.workspaces = [Workspace(self._weights, step, keys)]
 
         # Evaluation is one user with a large batch, who borrows the first row of parameters.
         per_example = dtype.itemsize * sum(placed.block.input_size for placed in self.chain)
         self._chunk = max(1, min(BYTES_PER_EVALUATION // per_example, MAX_EXAMPLES_PER_EVALUATION))
         self.evaluation = Network(
-            self.chain, self._weights[:1], self._operands[:1], self._chunk, False
+            self.chain,
+            self._weights[:1],
+            self._operands[:1],
+            self.dropout_is_on,
+            self._chunk,
+            False,
         )
         self.evaluation.rates.fill_(1)
 
@@ -60,7 +66,7 @@ class TritonPath(FusedPath):
         super().overwrite(parameters, values)
         self._operands[: len(parameters)] = values
 
-    def logits(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+    def last_layer(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         self.overwrite(self._weights[:1], self.pack(self._on_device(state.parameters)))
         for chunk in rows.split(self._chunk):
             self._gather(chunk[None], self.evaluation)
