@@ -13,6 +13,31 @@ SECOND_MULTIPLIER = tl.constexpr(masks.SECOND_MULTIPLIER)
 
 
 @triton.jit
+def gather(
+    given_rows: tl.tensor, given_rates: tl.tensor, rows: tl.tensor, rates: tl.tensor,
+    features: tl.tensor, factor: tl.tensor, offset: tl.tensor, images: tl.tensor,
+    B: tl.constexpr, SIZE: tl.constexpr, I: tl.constexpr, HAS_GAPS: tl.constexpr, T: tl.constexpr,
+) -> None:  # fmt: skip
+    """Copy a step's rows and rates, and fetch and scale its examples, with channels last."""
+    user = tl.program_id(2).to(tl.int64)
+    index = tl.program_id(0) * T + tl.arange(0, T)
+    if tl.program_id(0) * T < B:
+        slot, in_batch = user * B + index, index < B
+        tl.store(rows + slot, tl.load(given_rows + slot, in_batch), in_batch)
+        tl.store(rates + slot, tl.load(given_rates + slot, in_batch), in_batch)
+    if tl.load(given_rates + user * B) == 0:
+        return
+    real = index < B * SIZE
+    row = tl.load(given_rows + user * B + index // SIZE, real, 0)
+    feature = index % I * (SIZE // I) + index % SIZE // I
+    raw = tl.load(features + row * SIZE + feature).to(tl.float32)
+    scaled = raw * tl.load(factor + feature) + tl.load(offset + feature)
+    if HAS_GAPS:
+        scaled = tl.where(scaled == scaled, scaled, 0.0)
+    tl.store(images + user * (B * SIZE) + index, scaled.to(images.dtype.element_ty), real)
+
+
+@triton.jit
 def _mix(bits: tl.tensor) -> Any:
     bits = (bits ^ (bits >> 16)) * tl.full((), FIRST_MULTIPLIER, tl.uint32)
     bits = (bits ^ (bits >> 13)) * tl.full((), SECOND_MULTIPLIER, tl.uint32)

@@ -1,4 +1,4 @@
-"""Turns a chain of blocks into buffers, tile sizes and a list of kernel launches."""
+"""Turns a chain of blocks into buffers and a list of kernel launches."""
 
 import math
 from collections.abc import Mapping
@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from triton import cdiv, next_power_of_2
 
+from fedrobust.training.examples import Examples
 from fedrobust.training.paths.fused.blocks import Block
 from fedrobust.training.paths.fused.gpu import inputs, kernels
+from fedrobust.training.paths.fused.gpu.tiles import (
+    POSITIONS_PER_SPLIT,
+    Tiler,
+    has_aligned_channels,
+)
 from fedrobust.training.paths.fused.masks import Mask
-from fedrobust.training.paths.fused.path import ALIGNMENT, PlacedBlock
+from fedrobust.training.paths.fused.path import PlacedBlock
 
-# A small filter over a large image is one tile with a long sum. Splitting it fills the card.
-POSITIONS_PER_SPLIT = 1024
 PROGRAMS_PER_USER = 16
 NUMBERS_PER_PROGRAM = 1024
 # Stated, so that speed and rounding do not follow Triton's default.
@@ -25,10 +29,11 @@ class Launch(NamedTuple):
     tiles: tuple[int, int]
     arguments: tuple[torch.Tensor, ...]
     constants: Mapping[str, float]
+    options: Mapping[str, int] = {}
 
     def run(self, users: int, first_tiles: int | None = None) -> None:
         grid = (first_tiles or self.tiles[0], self.tiles[1], users)
-        self.kernel[grid](*self.arguments, **self.constants, **COMPILER_OPTIONS)
+        self.kernel[grid](*self.arguments, **self.constants, **self.options, **COMPILER_OPTIONS)
 
 
 class Network:
@@ -51,10 +56,10 @@ class Network:
     ) -> None:
         self._chain, self._weights, self._operands = chain, weights, operands
         self._dropout_is_on, self._batch_size = dropout_is_on, batch_size
-        # Float32 tiles are half as deep, to fit the same shared memory and registers.
-        self._depth = 128 // operands.element_size()
+        self._tiler = Tiler(len(weights), batch_size, operands.element_size(), training)
         blocks = [placed.block for placed in chain]
         self.rates = self._buffer(1, torch.float32)
+        self._rows = self._buffer(1, torch.int64)
         self.activations = [self._buffer(block.input_size, operands.dtype) for block in blocks]
         self.activations.append(self._buffer(blocks[-1].outputs, torch.float32))
         self._winners = [
@@ -67,7 +72,20 @@ class Network:
                 self.forward += [self._dropout(index, mask) for mask in placed.masks]
             self.forward.append(self._forward(index, training))
 
-    def backward(self, rows: torch.Tensor, labels: torch.Tensor, classes: int) -> list[Launch]:
+    def gather(self, examples: Examples, rows: torch.Tensor, rates: torch.Tensor) -> Launch:
+        """Return the launch that starts a training step."""
+        first = self._chain[0].block
+        channels = 1 if first.is_linear else first.channels
+        source = examples.features.contiguous(), examples.factor, examples.offset
+        return Launch(
+            inputs.gather,
+            (cdiv(self._batch_size * first.input_size, NUMBERS_PER_PROGRAM), 1),
+            (rows, rates, self._rows, self.rates, *source, self.activations[0]),
+            {"B": self._batch_size, "SIZE": first.input_size, "I": channels}
+            | {"HAS_GAPS": examples.has_gaps, "T": NUMBERS_PER_PROGRAM},
+        )
+
+    def backward(self, labels: torch.Tensor, classes: int) -> list[Launch]:
         """Return the launches that follow `forward` in a training step."""
         blocks = [placed.block for placed in self._chain]
         gradients = [
@@ -76,11 +94,12 @@ class Network:
         ]
         width = next_power_of_2(blocks[-1].outputs)
         examples = min(16, cdiv(4096, width))
+        logits, winners = self.activations[-1], self._winners[-1]
         launches = [
             Launch(
                 kernels.loss_gradient,
                 (cdiv(self._batch_size, examples), 1),
-                (self.rates, rows, labels, self.activations[-1], self._winners[-1], gradients[-1]),
+                (self.rates, self._rows, labels, logits, winners, gradients[-1]),
                 {"B": self._batch_size, "O": blocks[-1].outputs, "CLASSES": classes}
                 | {"TB": examples, "TO": width},
             )
@@ -105,31 +124,21 @@ class Network:
 
     def _forward(self, index: int, training: bool) -> Launch:
         block = self._chain[index].block
-        places = next_power_of_2(block.pool**2)
         windows = self._batch_size * block.out_height * block.out_width
-        rows = _tile(windows * places, 2 * self._depth)
-        tiles = {
-            "TWINDOWS": rows // places,
-            "TPLACES": places,
-            "TK": _tile(block.patch_size, self._depth // 2 if rows > 32 else 2 * self._depth),
-            "TO": _tile(block.outputs, 64),
-        }
+        tiles, options = self._tiler.forward(block)
         images, outputs = self.activations[index : index + 2]
         return Launch(
             kernels.forward,
             (cdiv(windows, tiles["TWINDOWS"]), cdiv(block.outputs, tiles["TO"])),
             (self.rates, images, *self._parameters(index), outputs, self._winners[index]),
             self._sizes(block) | tiles | {"RELU": block.relu, "TRAINING": training},
+            options,
         )
 
     def _input_gradient(self, index: int, gradients: torch.Tensor, earlier: torch.Tensor) -> Launch:
         block, before = self._chain[index].block, self._chain[index - 1].block
         positions = self._batch_size * block.height * block.width
-        tiles = {
-            "TM": _tile(positions, 2 * self._depth),
-            "TI": _tile(block.channels, 64),
-            "TO": _tile(block.outputs, self._depth),
-        }
+        tiles, options = self._tiler.input_gradient(block)
         unpooling = {
             "O_BEFORE": before.outputs,
             "OW_BEFORE": before.out_width,
@@ -142,28 +151,26 @@ class Network:
             (cdiv(positions, tiles["TM"]), cdiv(block.channels, tiles["TI"])),
             (self.rates, gradients, operands, winners, earlier, self._dropout_is_on),
             self._sizes(block) | tiles | unpooling,
+            options,
         )
 
     def _weight_step(self, index: int, gradients: torch.Tensor) -> list[Launch]:
         block = self._chain[index].block
         positions = self._batch_size * block.out_height * block.out_width * block.pool**2
-        bias_apart = block.bias and block.channels % ALIGNMENT == 0
+        bias_apart = block.bias and has_aligned_channels(block)
         rows = block.patch_size + block.bias - bias_apart
-        tiles = {
-            "TM": _tile(positions, self._depth),
-            "TK": _tile(rows, 2 * self._depth if block.channels % ALIGNMENT == 0 else 32),
-            "TO": _tile(block.outputs, 64),
-        }
+        tiles, options = self._tiler.weight_step(block, rows, positions)
         programs = (cdiv(rows, tiles["TK"]) + bias_apart) * cdiv(block.outputs, tiles["TO"])
         splits = max(1, min(positions // POSITIONS_PER_SPLIT, PROGRAMS_PER_USER // programs))
         size = (block.patch_size + block.bias) * block.outputs
         partials = self._weights.new_zeros(len(self._weights), splits * size if splits > 1 else 1)
-        options = {"BIAS": int(block.bias), "BIAS_APART": int(bias_apart), "SPLITS": splits}
+        variant = {"BIAS": int(block.bias), "BIAS_APART": int(bias_apart), "SPLITS": splits}
         step = Launch(
             kernels.weight_step,
             (programs, splits),
             (self.rates, self.activations[index], gradients, *self._parameters(index), partials),
-            self._sizes(block) | tiles | options,
+            self._sizes(block) | tiles | variant,
+            options,
         )
         finish = Launch(
             kernels.finish_step,
@@ -191,8 +198,3 @@ class Network:
         return self._weights.new_zeros(
             len(self._weights), self._batch_size, per_example, dtype=dtype
         )
-
-
-def _tile(size: int, largest: int) -> int:
-    """Return a power of two that covers `size` if it can. Tensor cores need at least 16."""
-    return int(max(16, min(next_power_of_2(size), largest)))

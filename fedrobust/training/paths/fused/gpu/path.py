@@ -7,13 +7,16 @@ import torch
 
 from fedrobust._util.arrays import ModelState
 from fedrobust.training.paths.base import UnsupportedError, Workload
-from fedrobust.training.paths.batched import GPU_BYTES_PER_GROUP, Workspace, group_size
-from fedrobust.training.paths.cuda_graphs import GraphedStep
+from fedrobust.training.paths.batched import Workspace, group_size
+from fedrobust.training.paths.cuda_graphs import GraphedStep, GraphStream
 from fedrobust.training.paths.fused.gpu.launches import Network
 from fedrobust.training.paths.fused.path import ALIGNMENT, FusedPath
 
 HALF = torch.bfloat16
 MAX_CLASSES = 16_384
+# Local momentum triples a group's parameters, and several runs may share the card.
+GROUPS_PER_CARD = 16
+INTERPRETER_MEMORY = 16 << 30
 BYTES_PER_EVALUATION = 256 << 20
 MAX_EXAMPLES_PER_EVALUATION = 32_768
 
@@ -35,15 +38,16 @@ class TritonPath(FusedPath):
             raise UnsupportedError("the batch or the number of classes is too large for them")
 
         per_user = 6 * self.row_size + dtype.itemsize * workload.batch_size * numbers
-        capacity = group_size(GPU_BYTES_PER_GROUP, per_user, workload.largest_cohort)
+        on_card = self.device.type == "cuda"
+        memory = GraphStream.memory(self.device) if on_card else INTERPRETER_MEMORY
+        capacity = group_size(memory // GROUPS_PER_CARD, per_user, workload.largest_cohort)
         self._weights = torch.zeros(capacity, self.row_size, device=self.device)
         self._operands = self._weights.to(dtype)
         self._training = Network(
             self.chain, self._weights, self._operands, self.dropout_is_on, workload.batch_size, True
         )
-        self._rows = torch.zeros_like(self._training.rates[..., 0], dtype=torch.int64)
         self.step_launches = self._training.forward + self._training.backward(
-            self._rows, self.examples.labels, self.classes
+            self.examples.labels, self.classes
         )
         step = GraphedStep(self._step, capacity, workload.batch_size, self.device)
         keys = self._training.keys if self.has_dropout else None
@@ -69,24 +73,20 @@ class TritonPath(FusedPath):
     def last_layer(self, state: ModelState, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         self.overwrite(self._weights[:1], self.pack(self._on_device(state.parameters)))
         for chunk in rows.split(self._chunk):
-            self._gather(chunk[None], self.evaluation)
+            self._gather_for_evaluation(chunk)
             for launch in self.evaluation.forward:
                 launch.run(1, first_tiles=math.ceil(launch.tiles[0] * len(chunk) / self._chunk))
             yield self.evaluation.activations[-1][0, : len(chunk), : self.classes]
 
     def _step(self, rows: torch.Tensor, rates: torch.Tensor) -> None:
-        users = len(rows)
-        self._rows[:users] = rows
-        self._training.rates[:users, :, 0] = rates
-        self._gather(rows, self._training)
-        for launch in self.step_launches:
-            launch.run(users)
+        for launch in (self._training.gather(self.examples, rows, rates), *self.step_launches):
+            launch.run(len(rows))
 
-    def _gather(self, rows: torch.Tensor, network: Network) -> None:
+    def _gather_for_evaluation(self, rows: torch.Tensor) -> None:
         first = self.chain[0].block
-        target = network.activations[0][: rows.shape[0], : rows.shape[1]]
+        target = self.evaluation.activations[0][0, : len(rows)]
         if first.is_linear:
-            target = target.unflatten(2, self.examples.shape)
+            target = target.unflatten(1, self.examples.shape)
         else:
-            target = target.unflatten(2, (first.height, first.width, first.channels)).movedim(4, 2)
+            target = target.unflatten(1, (first.height, first.width, first.channels)).movedim(3, 1)
         self.examples.inputs(rows, out=target)
