@@ -64,6 +64,7 @@ def linear_kernel(block: Block, batch_size: int, propagate: bool) -> Kernel:
         counts: Any, gradients: Any, winners: Any, input_gradients: Any,
     ) -> None:  # fmt: skip
         by_output = np.zeros((outputs, lanes), np.float32)
+        seen = np.empty(batch_size * rows, np.float32)
         corner = np.empty((back_rows, back_width), np.float32)
         for user in range(len(counts)):
             x, w, dx, count = inputs[user], parameters[user], input_gradients[user], counts[user]
@@ -89,13 +90,15 @@ def linear_kernel(block: Block, batch_size: int, propagate: bool) -> Kernel:
                             for row in range(back_rows):
                                 dx[uintp(dx_at + row)] = corner[row, example]
             for feature in range(0, features, rows):
+                # Examples are often a multiple of 4 KB apart, and would evict each other.
+                for example in range(count):
+                    run = load(x, example * features + feature, 0, 1, rows)
+                    store(seen, example * rows, 0, run)
                 for output in range(0, outputs, width):
                     change = zeros(rows, width)
                     for example in range(count):
                         errors = load(dy, example * outputs + output, 0, 1, width)
-                        change = add_outer(
-                            x, example * features + feature, 1, errors, change, False
-                        )
+                        change = add_outer(seen, example * rows, 1, errors, change, False)
                     w_at = weights_at + feature * outputs + output
                     store(
                         w, w_at, outputs, add_scaled(load(w, w_at, outputs, rows, width), 1, change)

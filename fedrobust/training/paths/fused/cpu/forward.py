@@ -94,7 +94,7 @@ def forward_kernel(block: Block, pairs: bool) -> Kernel:
                                     total = add_outer(x, x_at + k, channels, taps, total, pairs)
                             store(sums, (row * columns + column) * outputs + output, outputs, total)
                 y_at = strip * out_width * outputs
-                _pool(sums, 0, biases, y, won, y_at, out_width, outputs, pool, relu)
+                finish_strip(sums, 0, biases, y, won, y_at, out_width, outputs, pool, relu)
 
     return specialized(forward)
 
@@ -154,7 +154,7 @@ def sparse_forward_kernel(block: Block, pairs: bool) -> Kernel:
                 for strip in range(out_height):
                     start = strip * pool * columns * outputs
                     y_at = (example * out_height + strip) * out_width * outputs
-                    _pool(sums, start, biases, y, won, y_at, out_width, outputs, pool, relu)
+                    finish_strip(sums, start, biases, y, won, y_at, out_width, outputs, pool, relu)
 
     return specialized(forward)
 
@@ -180,7 +180,7 @@ def _list_live(
 
 
 @njit(inline="always")
-def _pool(
+def finish_strip(
     sums: Any, start: int, biases: Any, y: Any, won: Any, y_at: int,
     windows: int, outputs: int, pool: int, relu: bool,
 ) -> None:  # fmt: skip

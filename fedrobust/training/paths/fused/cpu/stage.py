@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedrobust.training.paths.fused.blocks import Block
-from fedrobust.training.paths.fused.cpu import backward, forward, sparse_backward
+from fedrobust.training.paths.fused.cpu import backward, dense, forward, sparse_backward
 from fedrobust.training.paths.fused.cpu.dropout import dropout_kernel
 from fedrobust.training.paths.fused.cpu.machine import LANES
 from fedrobust.training.paths.fused.path import ALIGNMENT, PlacedBlock, round_up
@@ -64,16 +64,23 @@ class Stage:
             self._paired_inputs = buffer(batch_size, block.input_size // 2)
             self._paired_weights = buffer(block.patch_size // 2, block.outputs)
 
+        # A small linear layer on a batch is a 1x1 convolution on one image of examples.
+        self._is_one_image = given.is_linear and not dense.is_large(block)
         if given.is_linear:
-            # A linear layer on a batch is a 1x1 convolution on one image of examples.
-            self._forward = forward.forward_kernel(replace(block, width=batch_size), False)
+            if self._is_one_image:
+                self._forward = forward.forward_kernel(replace(block, width=batch_size), False)
+            else:
+                self._forward = dense.large_linear_forward_kernel(block, batch_size)
             self._backward = backward.linear_kernel(block, batch_size, self._propagate)
             self._one_image_each = np.ones(users, np.int64)
         else:
             sparse = before is not None and before._block.relu and block.outputs >= 2 * LANES
             kernel = forward.sparse_forward_kernel if sparse else forward.forward_kernel
             self._forward = kernel(block, self.pairs)
-            self._backward = sparse_backward.weight_step_kernel(block)
+            if dense.is_narrow(block):
+                self._backward = dense.narrow_weight_step_kernel(block)
+            else:
+                self._backward = sparse_backward.weight_step_kernel(block)
             self._input_gradient = sparse_backward.input_gradient_kernel(block)
 
     def forward(self, parameters: Rows, counts: Rows) -> None:
@@ -89,7 +96,7 @@ class Stage:
                 weights[:users], weights_at, length, self._paired_weights
             )
             x, weights, weights_at = self._paired_inputs, self._paired_weights, 0
-        images = self._one_image_each[:users] if placed.block.is_linear else counts
+        images = self._one_image_each[:users] if self._is_one_image else counts
         self._forward(
             x,
             weights,

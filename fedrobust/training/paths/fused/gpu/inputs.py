@@ -16,7 +16,8 @@ SECOND_MULTIPLIER = tl.constexpr(masks.SECOND_MULTIPLIER)
 def gather(
     given_rows: tl.tensor, given_rates: tl.tensor, rows: tl.tensor, rates: tl.tensor,
     features: tl.tensor, factor: tl.tensor, offset: tl.tensor, images: tl.tensor,
-    B: tl.constexpr, SIZE: tl.constexpr, I: tl.constexpr, HAS_GAPS: tl.constexpr, T: tl.constexpr,
+    B: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr,
+    HAS_GAPS: tl.constexpr, T: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copy a step's rows and rates, and fetch and scale its examples, with channels last."""
     user = tl.program_id(2).to(tl.int64)
@@ -29,7 +30,7 @@ def gather(
         return
     real = index < B * SIZE
     row = tl.load(given_rows + user * B + index // SIZE, real, 0)
-    feature = index % I * (SIZE // I) + index % SIZE // I
+    feature = index % CHANNELS * (SIZE // CHANNELS) + index % SIZE // CHANNELS
     raw = tl.load(features + row * SIZE + feature).to(tl.float32)
     scaled = raw * tl.load(factor + feature) + tl.load(offset + feature)
     if HAS_GAPS:

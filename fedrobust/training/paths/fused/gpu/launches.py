@@ -81,7 +81,7 @@ class Network:
             inputs.gather,
             (cdiv(self._batch_size * first.input_size, NUMBERS_PER_PROGRAM), 1),
             (rows, rates, self._rows, self.rates, *source, self.activations[0]),
-            {"B": self._batch_size, "SIZE": first.input_size, "I": channels}
+            {"B": self._batch_size, "SIZE": first.input_size, "CHANNELS": channels}
             | {"HAS_GAPS": examples.has_gaps, "T": NUMBERS_PER_PROGRAM},
         )
 
