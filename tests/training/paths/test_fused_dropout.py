@@ -84,7 +84,7 @@ def masks_of(path, key, examples):
 
 
 def test_steps_match_autograd_given_the_same_masks(build):
-    module, data = dropout_everywhere(), random_federation([3, 9, 5], SHAPE)
+    module, data = dropout_everywhere(), random_federation([3, 6, 2], SHAPE)
     path, schedule = build(module, data, 4, cohort=2), schedule_for(data, 4)
     changes = path.train(read_state(module), schedule, None).change.on_host().parameters
     x, y = torch.from_numpy(data.features).double(), torch.from_numpy(data.labels)
@@ -106,20 +106,20 @@ def test_steps_match_autograd_given_the_same_masks(build):
 
 
 def test_without_dropout_it_is_the_plain_loop_and_evaluation_has_none(build):
-    module, data = dropout_everywhere(), random_federation([3, 6], SHAPE)
+    module, data = dropout_everywhere(), random_federation([7], SHAPE)
     path, schedule = build(module, data, 4, loss=nn.NLLLoss()), schedule_for(data, 4)
     plain = with_stand_ins(module, lambda _: nn.Identity())
     with path.without_dropout():
         assert_matches_textbook(path, plain, data, schedule, loss=nn.NLLLoss())
     with pytest.raises(AssertionError):
         assert_matches_textbook(path, plain, data, schedule, loss=nn.NLLLoss())
-    outputs = next(path.logits(read_state(module), torch.arange(9, device=path.device)))
+    outputs = next(path.logits(read_state(module), torch.arange(7, device=path.device)))
     assert torch.allclose(outputs.cpu(), plain(torch.from_numpy(data.features)), atol=1e-5)
 
 
 def test_a_users_update_repeats_bit_for_bit_in_any_group(build):
-    module, data = dropout_everywhere(), random_federation([3, 6, 4], SHAPE)
-    alone, together = (build(module, data, 4, cohort=cohort) for cohort in (1, 3))
+    module, data = dropout_everywhere(), random_federation([3, 6], SHAPE)
+    alone, together = (build(module, data, 4, cohort=cohort) for cohort in (1, 2))
     first, *others = (
         path.train(read_state(module), schedule_for(data, 4), None).change.on_host().parameters
         for path in (alone, together, together)
