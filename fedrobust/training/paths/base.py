@@ -46,7 +46,8 @@ class _NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.lstm and not torch.is_tensor(args[1]):
             args = (*args[:5], 0.0, *args[6:])
-        return args[0] if func is nn.functional.dropout else func(*args, **kwargs or {})
+        drops = func in (nn.functional.dropout, nn.functional.dropout2d)
+        return args[0] if drops else func(*args, **kwargs or {})
 
 
 class TrainingPath(ABC):

@@ -39,7 +39,7 @@ Work = Callable[[], None]
 class Lane(LoopPath):
     """A copy of the model with a stream. All that its graphs read or write has a fixed address."""
 
-    def __init__(self, workload: Workload, start: nn.Module, stream: GraphStream) -> None:
+    def __init__(self, workload: Workload, start: nn.Module, sent_buffers: torch.Tensor, stream: GraphStream) -> None:
         super().__init__(workload)
         self.stream = stream
         self.module.train()
@@ -47,6 +47,7 @@ class Lane(LoopPath):
         self._buffers = list(buffers(self.module).values())
         self._starts = [it.detach() for it in trainable(start).values()]
         self._first_buffers = list(buffers(start).values())
+        self._sent_buffers = sent_buffers
         self._velocities = [torch.zeros_like(it)[None] for it in self._parameters]
         self._rows = torch.zeros(
             STEPS_PER_LOAD, self.batch_size, dtype=torch.int64, device=self.device
@@ -55,7 +56,7 @@ class Lane(LoopPath):
         self.lr = torch.zeros((), device=self.device)
         self.change = ModelState(
             flatten(self._starts, torch.float32),
-            flatten(self._first_buffers, torch.float64).to(self.device),
+            sent_buffers.clone(),
         )
         self.graphs: dict[tuple[object, ...], Work] = {}
 
@@ -124,7 +125,7 @@ class Lane(LoopPath):
         moves = torch._foreach_sub(self._parameters, self._starts)
         self.change.parameters.copy_(flatten(moves, torch.float32))
         if self._buffers:
-            self.change.buffers.copy_(buffer_changes(self._buffers, self._first_buffers))
+            self.change.buffers.copy_(buffer_changes(self._buffers, self._sent_buffers))
 
 
 class LanesPath(TrainingPath):
@@ -146,8 +147,9 @@ class LanesPath(TrainingPath):
         count = min(MAX_LANES, workload.largest_cohort, budget // lane_bytes)
         if not count:
             raise UnsupportedError("a copy of the model's step does not fit a quarter of the card")
+        self._sent_buffers = flatten(buffers(self.module).values(), torch.float64).to(self.device)
         self._lanes = [
-            Lane(workload, self.module, self.stream_type(self.device)) for _ in range(count)
+            Lane(workload, self.module, self._sent_buffers, self.stream_type(self.device)) for _ in range(count)
         ]
         self._group_size = budget // model_bytes
         self._shared: torch.Tensor | None = None
@@ -169,6 +171,7 @@ class LanesPath(TrainingPath):
 
     def train(self, state: ModelState, schedule: Schedule, weights: Weights) -> CohortUpdate:
         write_state(self.module, state)
+        self._sent_buffers.copy_(torch.as_tensor(state.buffers))
         self._share(schedule.shared)
         users = np.arange(len(schedule.steps))
         updates = []

@@ -79,6 +79,7 @@ class LoopPath(TrainingPath):
         parameters: Tensors = list(trainable(self.module).values())
         starts = [parameter.detach().clone() for parameter in parameters]
         first_buffers = [buffer.detach().clone() for buffer in buffers(self.module).values()]
+        sent_buffers = torch.as_tensor(state.buffers, device=self.device)
         moved = flatten(starts, torch.float32)
         moved_parts = unflatten(moved, starts)
         velocities = [torch.empty_like(start)[None] for start in starts]
@@ -96,7 +97,7 @@ class LoopPath(TrainingPath):
                 for parameter, start, part in zip(parameters, starts, moved_parts, strict=True):
                     torch.sub(parameter, start, out=part)
                 torch._foreach_copy_(parameters, starts)
-            drift = self._drift(first_buffers)
+            drift = self._drift(sent_buffers, first_buffers)
             if self.is_irregular:
                 self._require_frozen_parameters()
                 self._start_from(state)
@@ -144,12 +145,12 @@ class LoopPath(TrainingPath):
         counts, starts = schedule.counts, schedule.first_batches
         return np.add.reduceat(np.array(values) * counts, starts) / np.add.reduceat(counts, starts)
 
-    def _drift(self, starts: Tensors) -> NDArray[np.float64]:
+    def _drift(self, sent: torch.Tensor, starts: Tensors) -> NDArray[np.float64]:
         """Return how the buffers have changed, and put them back."""
         if not starts:
             return np.zeros(0)
         tensors = [buffer.detach() for buffer in buffers(self.module).values()]
-        drift = to_host(buffer_changes(tensors, starts))
+        drift = to_host(buffer_changes(tensors, sent))
         if not self.is_irregular:
             torch._foreach_copy_(tensors, starts)
         return drift
@@ -234,8 +235,9 @@ class LoopPath(TrainingPath):
         return [parameter.grad for parameter in parameters]
 
 
-def buffer_changes(now: Tensors, starts: Tensors) -> torch.Tensor:
-    after, before = flatten(now, torch.float64), flatten(starts, torch.float64)
+def buffer_changes(now: Tensors, before: torch.Tensor) -> torch.Tensor:
+    """`before` is the server's vector, in which a counter may be fractional."""
+    after = flatten(now, torch.float64)
     # A constant buffer may be infinite, as an attention mask is.
     return torch.where(after == before, 0, after - before)
 

@@ -18,10 +18,12 @@ from fedrobust.training.paths.fused.gpu.launches import COMPILER_OPTIONS
 from fedrobust.training.paths.fused.gpu.path import TritonPath
 from tests.support.data import random_federation, random_network
 from tests.support.oracles import build_path
+from tests.training.paths.test_fused_dropout import SHAPE, dropout_everywhere
 
 # The least that a block gets on any card from compute capability 8.0 on.
 SHARED_MEMORY = 99 * 1024
-TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int8: "*i8", torch.int64: "*i64"}
+TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.uint8: "*u8"}
+TYPES |= {torch.int8: "*i8", torch.int32: "*i32", torch.int64: "*i64"}
 
 
 def compile_launch(launch, capability):
@@ -34,9 +36,8 @@ def compile_launch(launch, capability):
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(signature))}
     signature |= dict.fromkeys(names[len(signature) :], "constexpr")
     source = ASTSource(launch.kernel, signature, launch.constants, aligned)
-    return triton.compile(
-        source, target=GPUTarget("cuda", capability, 32), options=COMPILER_OPTIONS
-    )
+    options = launch.options | COMPILER_OPTIONS
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
 
 
 def registers_and_stack(compiled):
@@ -51,9 +52,11 @@ def registers_and_stack(compiled):
 def compile_network(module, shape, classes, batch_size, precision):
     data = random_federation([batch_size], shape, classes)
     with patch("fedrobust.training.paths.fused.gpu.path.GraphedStep"):
-        path = build_path(TritonPath, module, data, batch_size, precision)
+        path = build_path(TritonPath, module, data, batch_size, precision, cohort=52)
+    rates = torch.zeros(1, batch_size)
+    gather = path._training.gather(path.examples, rates.long(), rates)
     for capability in (80, 90):
-        for launch in path.step_launches + path.evaluation.forward:
+        for launch in (gather, *path.step_launches, *path.evaluation.forward):
             compiled = compile_launch(launch, capability)
             shared, ptx = compiled.metadata.shared, compiled.asm["ptx"]
             print(
@@ -72,3 +75,4 @@ if __name__ == "__main__":
     compile_network(convnet, (1, 28, 28), 62, 16, "bf16")
     compile_network(convnet, (1, 28, 28), 62, 16, "float32")
     compile_network(*random_network(3), 10, "bf16")
+    compile_network(dropout_everywhere(), SHAPE, 3, 4, "bf16")

@@ -82,7 +82,9 @@ def both(module, data, objective=None):
 
 
 def assert_same(paths, module, schedule, weights):
-    ours, theirs = (path.train(read_state(module), schedule, weights) for path in paths)
+    state = read_state(module)
+    state.buffers[:] += 0.25  # the server's counters are means, and so fractional
+    ours, theirs = (path.train(state, schedule, weights) for path in paths)
     assert ours.failed.tolist() == theirs.failed.tolist()
     for found, wanted in zip(ours.change.on_host(), theirs.change.on_host(), strict=True):
         assert np.linalg.norm(found - wanted) <= 1e-4 * np.linalg.norm(wanted)
@@ -96,7 +98,7 @@ def test_graphs_serve_round_after_round_with_buffers_dropout_and_new_rates(name)
     for lr in (0.05, 0.01):
         schedule = schedule_for(data, 8, epochs=2, lr=lr)
         first = assert_same(paths, module, schedule, weights)
-    again = paths[0].train(read_state(module), schedule, weights)
+    again = assert_same(paths, module, schedule, weights)
     assert all(map(np.array_equal, first.change.on_host(), again.change.on_host()))
 
 

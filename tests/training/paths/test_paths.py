@@ -13,7 +13,7 @@ from fedrobust.training.paths.fused.cpu.path import NumbaPath
 from fedrobust.training.paths.loop import LoopPath
 from fedrobust.training.paths.select import choose_path
 from fedrobust.training.paths.vmap.path import VmappedPath
-from fedrobust.training.trainer import repeatable_float32
+from fedrobust.training.trainer import repeatable_cudnn
 from tests.support.data import random_federation
 from tests.support.oracles import (
     DEVICE,
@@ -28,7 +28,7 @@ SIZES = [1, 16, 17, 40, 5, 1, 32]
 
 @pytest.fixture(autouse=True)
 def without_tf32():
-    with repeatable_float32():
+    with repeatable_cudnn():
         yield
 
 
@@ -131,9 +131,17 @@ def test_kernels_with_one_wrong_bias_are_set_aside(monkeypatch):
     ]
 
 
-@pytest.mark.parametrize(("layer", "kind"), [(nn.Dropout, VmappedPath), (nn.Dropout2d, LoopPath)])
-def test_dropout_repeats_and_leaves_the_global_generator_alone(layer, kind):
-    module, data = flattened(layer(0.5)), random_federation(SIZES, (1, 6, 6))
+@pytest.mark.parametrize(
+    ("layer", "after", "expected"),
+    [
+        (nn.Dropout, nn.Tanh, "batched"),
+        (nn.Dropout2d, nn.Tanh, "loop"),
+        (nn.Dropout, nn.Identity, "fused"),
+        (nn.Dropout2d, nn.Identity, "fused"),
+    ],
+)
+def test_dropout_repeats_and_leaves_the_global_generator_alone(layer, after, expected):
+    module, data = flattened(layer(0.5), after()), random_federation(SIZES, (1, 6, 6))
     path, _ = build_path(choose_path, module, data, 8, device=DEVICE)
     changes = []
     for seed in (1, 2):
@@ -142,7 +150,7 @@ def test_dropout_repeats_and_leaves_the_global_generator_alone(layer, kind):
             path.train(read_state(module), schedule_for(data, 8), np.ones(7)).change.on_host()
         )
         assert torch.equal(torch.get_rng_state(), before)
-    assert isinstance(path, kind)
+    assert expected in path.name
     assert changes[0].parameters == pytest.approx(changes[1].parameters, abs=1e-6)
 
 
