@@ -35,6 +35,7 @@ class Match:
         tokens: Whether the inputs are integers, for an embedding.
         threshold: Where the user's own single output tips to class 1.
         behaviour: None for a module that was not examined.
+        format_1: Whether its runs were begun in that format, and so keep to the paths that it had.
     """
 
     module: nn.Module
@@ -43,6 +44,7 @@ class Match:
     tokens: bool = False
     threshold: float = 0.0
     behaviour: Behaviour | None = None
+    format_1: bool = False
 
 
 def match(given: Match, sample: Sample, built_in: bool = False) -> Match:

@@ -49,7 +49,6 @@ class Prepared:
     model: Model
     module: nn.Module
     match: Match
-    format_1: bool = False
 
     @property
     def signature(self) -> ModelSignature:
@@ -61,7 +60,7 @@ class Prepared:
 
     def initial_model(self, seed: int) -> nn.Module:
         drawn = build_model(self.model, self.data.example_shape, self.data.classes or 1, seed)
-        drawn = as_in_format_1(drawn, self.model) if self.format_1 else drawn
+        drawn = as_in_format_1(drawn, self.model) if self.match.format_1 else drawn
         return reseeded(self.module, materialized(drawn, self.data, seed))
 
     def described_inputs(self) -> list[str]:
@@ -104,7 +103,7 @@ def prepare(
     sample = Sample(_sample_inputs(data, kind, tokens), data.labels, data.classes)
     given = Match(module, Loss(loss).to(torch.device("cpu")), kind, tokens)
     if format_1:
-        return Prepared(data, model, module, _unmatched(given, sample), format_1)
+        return Prepared(data, model, module, replace(_unmatched(given, sample), format_1=True))
     return Prepared(data, model, module, match(given, sample, is_built_in(model)))
 
 

@@ -35,7 +35,7 @@ def check_suitability(prepared: Prepared, runs: list[RunSpec], attacks: Sequence
     if prepared.match.loss.ignored:
         for settings in {run.settings.seed: run.settings for run in runs}.values():
             _require_counted_rows(prepared.data, prepared.match.loss, settings)
-    if not prepared.format_1:
+    if not prepared.match.format_1:
         for run in runs:
             _require_users_to_trim(run)
     _check_objectives(prepared, runs, attacks)

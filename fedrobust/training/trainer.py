@@ -200,6 +200,7 @@ class Trainer:
         shapes = min(plan.batch_size, largest), plan.largest_cohort
         module, loss, behaviour = setup.model.module, setup.model.loss, setup.model.behaviour
         workload = Workload(module, self._examples, *shapes, setup.precision, loss, None, behaviour)
+        workload = replace(workload, format_1=setup.model.format_1)
         scoring, reasons = choose_path(workload)
         training, loop, augmenter = scoring, None, None
         if plan.objective:

@@ -37,6 +37,13 @@ def median_with_batch_norm_and_a_softmax():
     return fr.Federation.from_arrays(X, Y, USERS), X, {"model": model, "aggregator": "median"}
 
 
+def dropout_on_the_batched_path():
+    model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Dropout(0.3), nn.Linear(4, 2))
+    for parameter in model.parameters():
+        parameter.data = (torch.arange(parameter.numel()).view(parameter.shape) - 2) / 16
+    return fr.Federation.from_arrays(X, Y, USERS), X, {"model": model}
+
+
 def images_with_channels_last():
     images = np.random.default_rng(1).integers(256, size=(120, 5, 5, 3), dtype=np.uint8)
     return fr.Federation.from_arrays(images, Y, USERS), images, {"model": "linear"}
@@ -47,6 +54,7 @@ CASES = [
     table_with_an_identifier,
     median_with_batch_norm_and_a_softmax,
     images_with_channels_last,
+    dropout_on_the_batched_path,
 ]
 
 

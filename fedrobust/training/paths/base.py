@@ -40,6 +40,7 @@ class Workload:
     loss: Loss = field(default_factory=Loss)
     objective: Objective | None = None
     behaviour: Behaviour | None = None
+    format_1: bool = False
 
 
 class _NoDropout(TorchFunctionMode):

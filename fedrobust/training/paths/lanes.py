@@ -39,7 +39,9 @@ Work = Callable[[], None]
 class Lane(LoopPath):
     """A copy of the model with a stream. All that its graphs read or write has a fixed address."""
 
-    def __init__(self, workload: Workload, start: nn.Module, sent_buffers: torch.Tensor, stream: GraphStream) -> None:
+    def __init__(
+        self, workload: Workload, start: nn.Module, sent_buffers: torch.Tensor, stream: GraphStream
+    ) -> None:
         super().__init__(workload)
         self.stream = stream
         self.module.train()
@@ -149,7 +151,8 @@ class LanesPath(TrainingPath):
             raise UnsupportedError("a copy of the model's step does not fit a quarter of the card")
         self._sent_buffers = flatten(buffers(self.module).values(), torch.float64).to(self.device)
         self._lanes = [
-            Lane(workload, self.module, self._sent_buffers, self.stream_type(self.device)) for _ in range(count)
+            Lane(workload, self.module, self._sent_buffers, self.stream_type(self.device))
+            for _ in range(count)
         ]
         self._group_size = budget // model_bytes
         self._shared: torch.Tensor | None = None

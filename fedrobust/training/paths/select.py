@@ -42,7 +42,8 @@ def choose_path(workload: Workload) -> tuple[TrainingPath, list[str]]:
 def _candidates(workload: Workload) -> tuple[list[type[TrainingPath]], list[str]]:
     """Order the paths by rule, never by a timing, so that a run repeats and resumes bit for bit."""
     device = workload.examples.device
-    lanes: list[type[TrainingPath]] = [LanesPath] if device.type == "cuda" else []
+    has_lanes = device.type == "cuda" and not workload.format_1
+    lanes: list[type[TrainingPath]] = [LanesPath] if has_lanes else []
     if workload.objective:
         return lanes, [] if lanes else ["only the loop runs a local objective"]
     # vmap makes grouped convolutions, which are slow on a card, and does without cuDNN's RNNs.

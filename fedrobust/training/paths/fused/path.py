@@ -53,6 +53,8 @@ class FusedPath(BatchedPath):
         if self.classes == 1 or not (self.loss.is_cross_entropy or is_likelihood):
             raise UnsupportedError("the loss is not plain cross-entropy")
         self.has_dropout = any(layer.dropouts for layer in layers)
+        if workload.format_1 and (self.has_dropout or self._ends_in_log_softmax):
+            raise UnsupportedError("these runs were begun on another path")
         # In a tensor, so that CUDA graphs see it too.
         self.dropout_is_on = torch.ones(1, dtype=torch.int8, device=self.device)
 
