@@ -36,13 +36,15 @@ benchmark: .venv/installed-peers
 gpu-check: .venv/installed-peers
 	$(BIN)/python -m benchmarks.gpu_check --data $(DATA) $(ARGS)
 
-.venv/installed: pyproject.toml
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "fedrobust needs Python 3.11 to 3.14: try make PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv. PyTorch is large, so the first time takes a few minutes."
+
+.venv/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/installed-dev .venv/installed-peers: .venv/installed-%: .venv/installed
+.venv/installed-dev .venv/installed-peers: .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
-	touch $@
+	touch $@ .venv/installed

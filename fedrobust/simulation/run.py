@@ -1,5 +1,6 @@
 """One training run on any set of Flower nodes, simulated or deployed: the one round loop."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -70,7 +71,8 @@ class Run:
             self.server = Server(spec.strategy, self.participants, saved.server)
         else:
             self.server = StockServer(spec.strategy, self.participants, module)
-        self._model = saved.model or read_state(module)
+        # A copy, since Ray hands arrays over read-only.
+        self._model = copy.deepcopy(saved.model) or read_state(module)
         self._history = History(saved.history)
         self._monitor = Monitor(self.participants, saved.monitor)
         self._stopped = False

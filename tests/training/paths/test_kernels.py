@@ -34,7 +34,8 @@ def build(request):
     return lambda *arguments, **options: build_path(kind, *arguments, device=DEVICE, **options)
 
 
-SEEDS = range(int(os.environ.get("RANDOM_NETWORKS", 10)))
+# Each takes seconds to compile. After a change to the kernels, ask for more.
+SEEDS = range(int(os.environ.get("RANDOM_NETWORKS", 7)))
 
 
 @pytest.mark.parametrize(
