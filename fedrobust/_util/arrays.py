@@ -1,12 +1,12 @@
 """The two forms in which numbers travel: flat vectors, and named arrays in sections."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust._util.devices import to_host
+from fedrobust._util.devices import library_of, to_host
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -20,6 +20,14 @@ class ModelState(NamedTuple):
 
     parameters: Any
     buffers: Any
+
+    @classmethod
+    def joined(cls, changes: Sequence["ModelState"], summed: bool) -> "ModelState":
+        """Add up groups' sums in this order, or put their rows one below the other."""
+        if len(changes) == 1:
+            return changes[0]
+        fields = zip(*changes, strict=True)
+        return cls._make(sum(it) if summed else library_of(it[0]).concatenate(it) for it in fields)
 
     def on_host(self) -> "ModelState":
         return ModelState(to_host(self.parameters), to_host(self.buffers))

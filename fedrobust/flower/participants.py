@@ -164,7 +164,7 @@ def _read_changes(
 ) -> CohortUpdate:
     """Add up the nodes' sums in their fixed order, or gather their rows."""
     failed = np.zeros(sum(map(len, request.members)), bool)
-    changes = []
+    changes, senders = [], []
     for members, reply in zip(request.members, replies, strict=True):
         rows = () if summed else members.shape
         parameters = reply.array("change", "parameters", (*rows, len(model.parameters)))
@@ -174,13 +174,17 @@ def _read_changes(
         if not is_on_device(parameters):  # which only this process's own node can leave there
             failed[members] |= ~(np.isfinite(parameters).all(-1) & np.isfinite(buffers).all(-1))
         if not failed[members].all():
-            changes.append((members, ModelState(parameters, buffers)))
+            changes.append(ModelState(parameters, buffers))
+            senders.append(members)
     if not changes:
         return CohortUpdate(model, failed)
-    members, parts = np.concatenate([it for it, _ in changes]), [it for _, it in changes]
-    total = CohortUpdate.joined([CohortUpdate(it, np.zeros(0)) for it in parts], summed).change
-    order = members.argsort()
-    survivors = order[~failed[members[order]]]
-    if not (summed or np.array_equal(survivors, np.arange(len(members)))):
-        total = ModelState._make(part[survivors] for part in total)
+    total = ModelState.joined(changes, summed)
+    if summed:
+        return CohortUpdate(total, failed)
+    # The rows come node by node. Keep those of the survivors, in the order of the users.
+    owners = np.concatenate(senders)
+    order = owners.argsort()
+    kept = order[~failed[owners[order]]]
+    if not np.array_equal(kept, np.arange(len(owners))):
+        total = ModelState._make(part[kept] for part in total)
     return CohortUpdate(total, failed)

@@ -52,12 +52,8 @@ class CohortUpdate(NamedTuple):
     @classmethod
     def joined(cls, parts: Sequence["CohortUpdate"], summed: bool) -> "CohortUpdate":
         """Join the updates of consecutive groups of users."""
-
-        def stacked(values: Sequence[Any]) -> Any:
-            return library_of(values[0]).concatenate(values)
-
         if len(parts) == 1:
             return parts[0]
-        vectors = zip(*(part.change for part in parts), strict=True)
-        change = ModelState._make(sum(it) if summed else stacked(it) for it in vectors)
-        return cls(change, stacked([part.failed for part in parts]))
+        change = ModelState.joined([part.change for part in parts], summed)
+        failed = library_of(parts[0].failed).concatenate([part.failed for part in parts])
+        return cls(change, failed)
