@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from fedrobust import __version__
 from fedrobust.cli import commands
-from fedrobust.cli.flags import SOURCES, Parser, add_data_flags, add_run_flags
+from fedrobust.cli.data_flags import SOURCES, add_data_flags
+from fedrobust.cli.flags import Parser, add_run_flags
 from fedrobust.errors import FedrobustError, InputError
 
 SUMMARY = "Compare federated aggregators by how well they serve each unseen user."

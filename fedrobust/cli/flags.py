@@ -5,10 +5,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import NoReturn
 
+from fedrobust.cli.data_flags import SOURCES, add_data_flags
 from fedrobust.settings import DEVICES, PRECISIONS, SCALINGS, Settings, kind_of
 from fedrobust.simulation.presets import PRESETS
-
-SOURCES = "femnist, mnist, fashion-mnist, adult, glyphs, or a file or folder"
 
 
 class Parser(argparse.ArgumentParser):
@@ -90,32 +89,4 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--save-examples",
         action="store_true",
         help="put raw images of the worst-served users into the run folder and the report",
-    )
-
-
-def add_data_flags(parser: argparse.ArgumentParser) -> None:
-    about = "A COLUMN is a name in any letter case, or a position counted from 1."
-    add = parser.add_argument_group("tables, and data without users", about).add_argument
-    add("--user-column", metavar="COLUMN", help="whose row it is")
-    add("--target", metavar="COLUMN", help="what to predict")
-    add(
-        "--task", choices=("classification", "regression"), help="(default: by the target's values)"
-    )
-    add("--ignore", nargs="+", action="extend", metavar="COLUMN", help="columns to leave out")
-    add(
-        "--keep",
-        nargs="+",
-        action="extend",
-        metavar="COLUMN",
-        help="inputs that would be left out as identifiers or row numbers",
-    )
-    add("--categorical", nargs="+", action="extend", metavar="COLUMN", help="codes, not amounts")
-    add("--sensitive", metavar="COLUMN", help="groups to be fair to; it is not an input")
-    add("--decimal", choices=(".", ","), metavar="MARK", help="for numbers such as 1,234")
-    add("--encoding", metavar="NAME", help="of a text file, such as cp1252 (default: detected)")
-    add("--sheet", metavar="NAME", help="of a workbook (default: the one with these columns)")
-    add(
-        "--partition",
-        metavar="SPEC",
-        help="make users: iid, dirichlet, shards or size-skew, with optional :KEY=VALUE,...",
     )

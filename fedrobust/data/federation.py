@@ -2,7 +2,7 @@
 
 import hashlib
 import heapq
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,7 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedrobust._util.memory import usable_memory
-from fedrobust.data.labels import checked_labels
+from fedrobust.data.fields import Fields, packed
+from fedrobust.data.labels import (
+    CLASSIFICATION,
+    MULTILABEL,
+    REGRESSION,
+    SEQUENCE,
+    checked_labels,
+    task_of_checked,
+)
 from fedrobust.data.schema import Schema
 from fedrobust.errors import InputError
 
@@ -52,10 +60,12 @@ class Federation:
     """Labelled examples grouped by user. Build one with `from_arrays` or `fedrobust.load`.
 
     User `users[k]` owns rows `offsets[k]` up to `offsets[k + 1]`. Ids are sorted. `labels` are
-    class numbers, or float32 targets for regression. A table has a `schema`, and NaN among its
-    features for missing numbers. `groups` numbers each row's value of a sensitive attribute.
-    `splits` gives each row's position in `SPLITS`, if the data came with a split. Only a `public`
-    set's raw examples may enter a run folder unasked.
+    class numbers, float32 amounts, rows of flags, or rows of tokens. A table has a `schema`, and
+    NaN among its features for missing numbers. Inputs that were given by name lie side by side, as
+    `fields` says. `groups` numbers each row's value of a sensitive attribute. `splits` gives each
+    row's position in `SPLITS`, if the data came with a split. `given_rows` is where each row stood
+    before they were grouped by user, if any has moved. Only a `public` set's raw examples may enter
+    a run folder unasked.
     """
 
     features: NDArray[Any]
@@ -67,11 +77,13 @@ class Federation:
     groups: Indices | None = None
     splits: NDArray[np.int8] | None = None
     public: bool = False
+    fields: Fields = ()
+    given_rows: Indices | None = None
 
     @classmethod
     def from_arrays(
         cls,
-        x: ArrayLike,
+        x: ArrayLike | Mapping[str, ArrayLike],
         y: ArrayLike,
         users: ArrayLike,
         name: str = "arrays",
@@ -84,25 +96,35 @@ class Federation:
 
         Args:
             x: One example a row. `uint8` is centred and scaled on the training users. Anything
-                else reaches the model unchanged: as `float32`, or as tokens for an embedding.
-            y: Class numbers from 0, or numbers to predict.
+                else reaches the model unchanged: as `float32`, or as tokens for an embedding. A
+                dict of such arrays reaches the model as keywords.
+            y: Class numbers from 0, or numbers to predict. With a row for each example: a token
+                for each position, with -100 for padding, or several labels or amounts.
             users: The owner of each row, as integers or text, in any order.
             name: What tables and figures call the data.
-            task: `"classification"` or `"regression"`. By default, fractions are targets, and
-                whole numbers are refused unless they plainly are classes or regression targets.
+            task: `"classification"`, `"regression"`, `"multilabel"` or `"sequence"`. By default,
+                fractions are amounts, rows of integers are sequences, and other whole numbers are
+                refused unless they plainly are classes or amounts.
             sensitive: Each row's group, for fairness. The model does not see it.
             split: Each row's split, if the data has its own: `"train"`, `"validation"` or `"test"`.
                 Without test rows, the validation rows are the test split.
         """
-        features, labels = _unboxed(x), _flat(_unboxed(y))
+        fields: Fields = ()
+        if isinstance(x, Mapping):
+            features, fields = packed({key: _unboxed(values) for key, values in x.items()})
+        else:
+            features = _unboxed(x)
+        labels = _unboxed(y) if task in (MULTILABEL, SEQUENCE) else _flat(_unboxed(y))
         owners = _flat(np.asarray(users))
         if features.ndim < 2 or not features.size:
             raise InputError(f"x must hold one example a row; got shape {features.shape}")
-        if not labels.shape == owners.shape == features.shape[:1]:
+        if not labels.shape[:1] == owners.shape == features.shape[:1]:
             raise InputError(
                 f"y and users need one entry for each of the {len(features)} rows of x; "
                 f"got shapes {labels.shape} and {owners.shape}"
             )
+        if labels.ndim > 2 or not labels.size:
+            raise InputError(f"y needs a number or a row of them an example; got {labels.shape}")
         require_size(len(features))
         owners = _checked_ids(owners)
         labels = checked_labels(labels, owners, task)
@@ -111,7 +133,9 @@ class Federation:
         groups = None if sensitive is None else numbered_groups(sensitive, len(labels))[order]
         splits = None if split is None else numbered_splits(split, len(labels))[order]
         labels = np.ascontiguousarray(labels[order])
-        return cls(features, labels, ids, offsets, name, groups=groups, splits=splits)
+        extras: dict[str, Any] = {"groups": groups, "splits": splits, "fields": fields}
+        extras["given_rows"] = None if isinstance(order, slice) else order
+        return cls(features, labels, ids, offsets, name, **extras)
 
     @classmethod
     def from_datasets(
@@ -119,7 +143,7 @@ class Federation:
         datasets: Mapping[Any, Any] | Iterable[Any],
         name: str = "datasets",
         *,
-        x: str | int = 0,
+        x: str | int | Sequence[str] = 0,
         y: str | int = 1,
         task: str | None = None,
     ) -> Self:
@@ -128,6 +152,7 @@ class Federation:
         Args:
             datasets: By user id, or in a sequence whose positions become the ids.
             x: Where an item has its input: a position in a tuple, or a key such as `"image"`.
+                Several keys give the model those inputs as keywords.
             y: Likewise for its label.
         """
         from fedrobust.data.datasets import stack_datasets
@@ -141,15 +166,29 @@ class Federation:
 
     @property
     def task(self) -> str:
-        """Either `"classification"` or `"regression"`."""
-        return "regression" if self.labels.dtype.kind == "f" else "classification"
+        """One of `"classification"`, `"regression"`, `"multilabel"` and `"sequence"`."""
+        return task_of_checked(self.labels)
 
     @cached_property
     def classes(self) -> int:
-        """The number of classes, or 0 for regression."""
-        if self.schema:
+        """The number of classes, of labels or of target tokens, or 0 for regression."""
+        if self.task == REGRESSION:
+            return 0
+        if self.task == MULTILABEL:
+            return self.labels.shape[1]
+        if self.schema and self.schema.classes:
             return len(self.schema.classes)
-        return 0 if self.task == "regression" else int(self.labels.max()) + 1
+        return int(self.labels.max()) + 1
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers a model must give for an example, or for each of its tokens."""
+        return self.classes or self.labels[0].size
+
+    @cached_property
+    def vocabulary(self) -> int:
+        """One more than the largest input, if the inputs are integers, and else 0."""
+        return int(self.features.max()) + 1 if self.features.dtype.kind in "iu" else 0
 
     @cached_property
     def group_count(self) -> int:
@@ -167,6 +206,8 @@ class Federation:
         digest = hashlib.sha256(repr((self.features.shape, self.users.tolist())).encode())
         for array in (self.features, self.labels, self.offsets, self.groups):
             digest.update(b"" if array is None else array.data)
+        if self.fields or self.labels.ndim > 1:
+            digest.update(repr((self.fields, self.task)).encode())
         return digest.hexdigest()
 
     def rows(self, positions: Indices) -> Indices:
@@ -183,6 +224,7 @@ class Federation:
         self, rows: Indices | slice, users: NDArray[Any], offsets: Indices
     ) -> "Federation":
         """Return these rows, in this order, as these users' examples."""
+        given_rows = np.arange(len(self.labels)) if self.given_rows is None else self.given_rows
         return replace(
             self,
             features=self.features[rows],
@@ -191,10 +233,16 @@ class Federation:
             offsets=offsets,
             groups=None if self.groups is None else self.groups[rows],
             splits=None if self.splits is None else self.splits[rows],
+            given_rows=given_rows[rows],
         )
 
     def __repr__(self) -> str:
-        goal = f"{self.classes} classes" if self.classes else "regression"
+        goal = {
+            CLASSIFICATION: f"{self.classes} classes",
+            REGRESSION: "regression" if self.outputs == 1 else f"{self.outputs} amounts each",
+            MULTILABEL: f"{self.classes} labels each",
+            SEQUENCE: f"{self.labels[0].size} targets each, of {self.classes} classes",
+        }[self.task]
         return f"{self.name}: {len(self.users):,} users, {len(self.labels):,} examples, {goal}"
 
 

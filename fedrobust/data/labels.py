@@ -1,4 +1,4 @@
-"""Whether labels are class numbers or regression targets."""
+"""Which task a data set's labels set. Their shape and type then tell it."""
 
 from typing import Any
 
@@ -8,8 +8,18 @@ from numpy.typing import NDArray
 from fedrobust._util.errors import require_choice
 from fedrobust.errors import InputError
 
-CLASSIFICATION, REGRESSION = TASKS = ("classification", "regression")
+TASKS = ("classification", "regression", "multilabel", "sequence")
+CLASSIFICATION, REGRESSION, MULTILABEL, SEQUENCE = TASKS
+LABEL_TYPES = {
+    CLASSIFICATION: np.int64,
+    REGRESSION: np.float32,
+    MULTILABEL: np.bool_,
+    SEQUENCE: np.int64,
+}
+# Marks the places of a sequence that have no target, as in PyTorch.
+PADDING = -100
 MAX_CLASSES = 100_000
+MAX_VOCABULARY = 1_000_000
 FEW_VALUES = 20
 SMALL_CLASS_NUMBERS = 128
 # The usual marks of an unlabelled row, for a loss's `ignore_index`.
@@ -19,22 +29,62 @@ THIN_TAIL = 0.04
 
 
 def checked_labels(labels: NDArray[Any], owners: NDArray[Any], task: str | None) -> NDArray[Any]:
-    """Return int64 class numbers or float32 targets."""
+    """Return the labels in their task's type."""
     if labels.dtype.kind not in "biuf":
         raise InputError(f"labels must be class numbers or targets; got {labels.dtype}")
-    valid, wanted = np.abs(labels) <= np.finfo(np.float32).max, "finite"
-    if valid.all():
-        task = task or _task_of(labels)
-        require_choice("task", task, TASKS)
-    if valid.all() and task == CLASSIFICATION:
-        valid = are_class_numbers(labels)
-        wanted = f"class numbers from 0 to {MAX_CLASSES - 1:,}, unless task is regression"
-    if not valid.all():
-        row = valid.argmin()
+    if labels.dtype.kind == "f":
+        _require(np.abs(labels) <= np.finfo(np.float32).max, labels, owners, "finite")
+    task = task or (_task_of(labels) if labels.ndim == 1 else _task_of_rows(labels))
+    require_choice("task", task, TASKS)
+    if task == CLASSIFICATION and labels.ndim > 1:
         raise InputError(
-            f"row {row} (user {owners[row]}) has label {labels[row]}; labels must be {wanted}"
+            f"classification takes one class number a row, but y has shape {labels.shape}; pass "
+            "y.argmax(1) for one-hot rows, or task='multilabel' or task='sequence'"
         )
-    return labels.astype(np.int64 if task == CLASSIFICATION else np.float32, copy=False)
+    if task in (MULTILABEL, SEQUENCE) and labels.ndim == 1:
+        raise InputError(f"the {task} task takes several labels a row; y has shape {labels.shape}")
+    if task == CLASSIFICATION:
+        wanted = f"class numbers from 0 to {MAX_CLASSES - 1:,}, unless task is regression"
+        _require(are_class_numbers(labels), labels, owners, wanted)
+    elif task == MULTILABEL:
+        _require((labels == 0) | (labels == 1), labels, owners, "0 or 1 for multilabel")
+    elif task == SEQUENCE:
+        are_tokens = (labels >= 0) & (labels < np.int64(MAX_VOCABULARY)) & (labels % 1 == 0)
+        wanted = f"tokens from 0 to {MAX_VOCABULARY - 1:,} or {PADDING} for padding"
+        _require(are_tokens | (labels == PADDING), labels, owners, f"{wanted}, or set the task")
+        if not are_tokens.any():
+            raise InputError("every target is padding")
+    return labels.astype(LABEL_TYPES[task], copy=False)
+
+
+def task_of_checked(labels: NDArray[Any]) -> str:
+    if labels.dtype.kind == "f":
+        return REGRESSION
+    if labels.ndim == 1:
+        return CLASSIFICATION
+    return MULTILABEL if labels.dtype.kind == "b" else SEQUENCE
+
+
+def _require(
+    valid: NDArray[np.bool_], labels: NDArray[Any], owners: NDArray[Any], wanted: str
+) -> None:
+    if not valid.all():
+        place = np.unravel_index(valid.argmin(), valid.shape)
+        raise InputError(
+            f"row {place[0]} (user {owners[place[0]]}) has label {labels[place]}; "
+            f"labels must be {wanted}"
+        )
+
+
+def _task_of_rows(labels: NDArray[Any]) -> str:
+    if labels.dtype.kind != "f":
+        return MULTILABEL if labels.dtype.kind == "b" else SEQUENCE
+    if (labels != np.floor(labels)).any():
+        return REGRESSION
+    raise InputError(
+        f"y has {labels.shape[1]} whole numbers a row, stored as floats; "
+        "pass task='multilabel', task='regression' or task='sequence'"
+    )
 
 
 def are_class_numbers(labels: NDArray[Any]) -> NDArray[np.bool_]:

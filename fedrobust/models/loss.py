@@ -14,23 +14,36 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedrobust._util.specs import parse_spec
+from fedrobust.data.fields import TARGETS, Fields
+from fedrobust.data.labels import CLASSIFICATION, MULTILABEL, PADDING, SEQUENCE
+from fedrobust.models.tasks import (
+    Classification,
+    Regression,
+    Task,
+    is_single,
+    named_inputs,
+    overrides,
+)
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Loss:
-    """A user's `function(outputs, targets)`, or else cross-entropy or squared error.
+    """A user's `function(outputs, targets)`, or else the task's loss.
 
-    Targets are class numbers, or floats for regression. A model with a single output is given
-    them as floats in the shape of that output, as `nn.BCEWithLogitsLoss` and `nn.MSELoss` expect.
-    Examples whose label is `ignored` by the function are neither right nor wrong. A single
-    output above `threshold` means class 1.
+    Targets are class numbers, or floats for regression. A model with a single output, or one for
+    each label, is given them as floats in the shape of its outputs, as `nn.BCEWithLogitsLoss` and
+    `nn.MSELoss` expect. Examples whose label is `ignored` by the function are neither right nor
+    wrong. Such an output above `threshold` means class 1. Without a `task`, the targets' type
+    chooses between classification and regression.
     """
 
     function: LossFunction | None = None
     ignored: tuple[int, ...] = ()
     threshold: float = 0.0
+    task: Task | None = None
+    fields: Fields = ()
 
     @property
     def is_default(self) -> bool:
@@ -38,7 +51,9 @@ class Loss:
 
     @property
     def is_cross_entropy(self) -> bool:
-        function = self.function
+        function, task = self.function, self.task
+        if task and (task.kind != CLASSIFICATION or overrides(task, "loss")):
+            return False
         if type(function) is nn.CrossEntropyLoss:
             plain = function.weight is None and not function.label_smoothing
             return plain and function.ignore_index < 0 and function.reduction != "sum"
@@ -52,20 +67,40 @@ class Loss:
                 return replace(self, function=copy.deepcopy(function).to(device))
         return self
 
-    def of_batch(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        value = self.unreduced(outputs, targets)
+    def of_batch(self, outputs: Tensor, targets: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """Only a user's own task may need the inputs."""
+        value = self.unreduced(outputs, targets, inputs)
         return value.mean() if value.ndim else value
 
-    def unreduced(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def unreduced(self, outputs: Tensor, targets: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """Return the batch's loss, or numbers whose mean it is."""
         if self.function is None:
-            return _default(outputs, targets, "mean")
-        return self.function(outputs, _fitted(targets, outputs))
+            sums, counts = self._of_task(outputs, targets, inputs)
+            if torch.is_tensor(counts):
+                total = counts.sum()
+                return sums.sum() / total.where(total > 0, 1)
+            return sums if counts == 1 else sums / counts
+        if self._kind != SEQUENCE:
+            return self.function(outputs, _fitted(targets, outputs))
+        if _is_pytorchs(self.function):  # which want the classes on the second axis
+            return self.function(outputs.flatten(0, -2), targets.flatten())
+        if targets.ndim == 1:  # as the checks try a loss: sequences of one token
+            return self.function(outputs[:, None], targets[:, None])
+        return self.function(outputs, targets)
+
+    def sums(
+        self, outputs: Tensor, targets: Tensor, inputs: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return each example's summed loss and its count, as if it were alone in its batch."""
+        if self.function is None:
+            sums, counts = self._of_task(outputs, targets, inputs)
+        else:
+            sums, counts = torch.vmap(self.of_batch)(outputs[:, None], targets[:, None]), 1
+        return sums, counts.to(sums) if torch.is_tensor(counts) else torch.full_like(sums, counts)
 
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Return each example's loss, as if it were alone in its batch."""
-        if self.function is None:
-            return _default(outputs, targets, "none").flatten()
-        return torch.vmap(self.of_batch)(outputs[:, None], targets[:, None])
+        """Return each example's summed loss."""
+        return self.sums(outputs, targets)[0]
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return 1 for each wrong class, or the absolute error of each regression target."""
@@ -74,10 +109,14 @@ class Loss:
         return miss.abs() if regression else (miss != 0).float()
 
     def counts(self, targets: NDArray[Any]) -> NDArray[np.bool_]:
-        return ~np.isin(targets, self.ignored) if self.ignored else np.ones(len(targets), bool)
+        """Say which targets are neither padding nor ignored."""
+        left_out = (*self.ignored, PADDING) if self._kind == SEQUENCE else self.ignored
+        return ~np.isin(targets, left_out) if left_out else np.ones(targets.shape, bool)
 
     def is_a_mean(self, outputs: Tensor, targets: Tensor) -> bool:
         """Whether a batch's loss is the mean of its examples', which class weights break."""
+        if self._kind == SEQUENCE:  # what it makes of padding, a few rows would not show
+            return False
         # A model that starts from zero gives equal losses, in which no weights would show.
         varied = torch.arange(outputs.numel(), device=outputs.device).sin().view(outputs.shape)
         outputs = outputs / 2 + (1 + varied) / 4
@@ -88,13 +127,14 @@ class Loss:
             for rows in (slice(None), *pairs)
         )
 
-    def tipping_point(self) -> float:
+    def tipping_point(self, labels: int = 1) -> float:
         """Where a single output tips to class 1: at 0 for a logit, and at 0.5 for a probability."""
         if self.function is None:
             return 0.0
 
         def at(output: float, label: int) -> Tensor:
-            return self.of_batch(torch.full((2, 1), output), torch.full((2,), label))
+            targets = torch.full((2, labels) if self._kind == MULTILABEL else (2,), label)
+            return self.of_batch(torch.full((2, labels), output), targets)
 
         with suppress(Exception):  # nn.BCELoss refuses what is not a probability
             # A hinge without a margin is flat on the right side, and a clamped probability on both.
@@ -102,6 +142,19 @@ class Loss:
             if at(-1.0, 0) < at(0.0, 0) or is_hinge:
                 return 0.0
         return 0.5
+
+    @property
+    def _kind(self) -> str | None:
+        return self.task and self.task.kind
+
+    def _of_task(
+        self, outputs: Tensor, targets: Tensor, inputs: Tensor | None
+    ) -> tuple[Tensor, Tensor | int]:
+        task = self.task or (Regression() if targets.is_floating_point() else Classification())
+        batch = {TARGETS: targets}
+        if inputs is not None and overrides(task, "loss"):
+            batch |= named_inputs(inputs, self.fields)
+        return task.loss(outputs, batch)
 
 
 def load_loss(text: str) -> LossFunction:
@@ -114,7 +167,7 @@ def load_loss(text: str) -> LossFunction:
 
 
 def predictions(outputs: Tensor, threshold: float, regression: bool) -> Tensor:
-    if not _is_single(outputs):
+    if not is_single(outputs):
         return outputs.argmax(dim=1)
     return outputs.flatten() if regression else (outputs.flatten() > threshold).long()
 
@@ -126,24 +179,17 @@ def with_batch_axis(outputs: Tensor, examples: int) -> Tensor:
 
 def class_scores(outputs: Tensor) -> Tensor:
     """Return a logit per class, also for a model that gives one logit for two."""
-    return functional.pad(outputs.view(-1, 1), (1, 0)) if _is_single(outputs) else outputs
-
-
-def _is_single(outputs: Tensor) -> bool:
-    return outputs.shape[1:] in ((), (1,))
+    return functional.pad(outputs.view(-1, 1), (1, 0)) if is_single(outputs) else outputs
 
 
 def _fitted(targets: Tensor, outputs: Any) -> Tensor:
     if not torch.is_tensor(outputs):  # several heads, in training mode; the first is the main one
         outputs = next(iter(outputs.values() if isinstance(outputs, Mapping) else outputs))
-    return targets.float().view(outputs.shape) if _is_single(outputs) else targets
+    if targets.ndim > 1:
+        return targets.float()
+    return targets.float().view(outputs.shape) if is_single(outputs) else targets
 
 
-def _default(outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
-    if not _is_single(outputs):
-        return functional.cross_entropy(outputs, targets, reduction=reduction)
-    if targets.is_floating_point():
-        return functional.mse_loss(outputs, _fitted(targets, outputs), reduction=reduction)
-    return functional.binary_cross_entropy_with_logits(
-        outputs, _fitted(targets, outputs), reduction=reduction
-    )
+def _is_pytorchs(function: LossFunction) -> bool:
+    function = function.func if isinstance(function, partial) else function
+    return getattr(function, "__module__", "").startswith("torch.nn")

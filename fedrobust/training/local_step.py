@@ -1,46 +1,99 @@
 """The one description of a local step, which every training path follows."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
 Tensors = list[torch.Tensor]
+# What the optimiser keeps between steps: for each parameter, tensors with a row per user.
+Memory = list[Tensors]
+
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
 
 class LocalStep(NamedTuple):
-    """`torch.optim.SGD`, on a gradient that is first clipped and then gains the proximal term."""
+    """`torch.optim`'s SGD, Adam or AdamW, on a gradient that is clipped and gains the proximal term.
+
+    A user's memory starts from zero in each round.
+    """
 
     lr: float
     momentum: float = 0.0
     weight_decay: float = 0.0
     proximal_mu: float = 0.0
     clip_norm: float = 0.0
+    optimizer: str = "sgd"
 
     @property
     def is_plain(self) -> bool:
-        return not (self.momentum or self.weight_decay or self.proximal_mu or self.clip_norm)
+        return self == LocalStep(self.lr)
+
+    def init(self, parameters: Tensors) -> Memory:
+        """Return zeros: SGD's velocity, or Adam's two moments and its count of steps."""
+        if self.optimizer == "sgd":
+            return [[torch.zeros_like(it)] if self.momentum else [] for it in parameters]
+        return [
+            [torch.zeros_like(it), torch.zeros_like(it), it.new_zeros(_one_per_user(it))]
+            for it in parameters
+        ]
 
     def finish(
-        self, parameters: Tensors, descents: Tensors, starts: Tensors, velocities: Tensors
+        self, parameters: Tensors, descents: Tensors, starts: Tensors, memory: Memory
     ) -> None:
         """Move the parameters, given `lr * gradient`. All but `starts` have a row per user."""
-        torch._foreach_sub_(parameters, self.direction(parameters, descents, starts, velocities))
+        torch._foreach_sub_(parameters, self.direction(parameters, descents, starts, memory))
 
     def direction(
-        self, parameters: Tensors, descents: Tensors, starts: Tensors, velocities: Tensors
+        self, parameters: Tensors, descents: Tensors, starts: Tensors, memory: Memory
     ) -> Tensors:
-        """Return what `finish` subtracts. This changes `descents` and `velocities`."""
+        """Return what `finish` subtracts. This changes `descents` and `memory`."""
         if self.clip_norm:
             squares = (part.reshape(len(part), -1).square().sum(1) for part in descents)
             norms = torch.stack(list(squares)).sum(0).sqrt()
             factors = (self.lr * self.clip_norm / norms).clamp(max=1)
             for part in descents:
-                part.mul_(factors.view(-1, *[1] * (part.ndim - 1)))
-        if pull := self.weight_decay + self.proximal_mu:
+                part.mul_(factors.view(_one_per_user(part)))
+        is_decoupled = self.optimizer == "adamw"
+        if pull := (0 if is_decoupled else self.weight_decay) + self.proximal_mu:
             torch._foreach_add_(descents, parameters, alpha=self.lr * pull)
         if self.proximal_mu:
             torch._foreach_sub_(descents, starts, alpha=self.lr * self.proximal_mu)
-        if self.momentum:
+        if self.optimizer != "sgd":
+            descents = self._adam(descents, memory)
+        elif self.momentum:
+            velocities = [velocity for (velocity,) in memory]
             torch._foreach_mul_(velocities, self.momentum)
             torch._foreach_add_(velocities, descents)
-        return velocities if self.momentum else descents
+            return velocities
+        if is_decoupled and self.weight_decay:
+            torch._foreach_add_(descents, parameters, alpha=self.lr * self.weight_decay)
+        return descents
+
+    def _adam(self, descents: Tensors, memory: Memory) -> Tensors:
+        means, squares, steps = map(list, zip(*memory, strict=True))
+        gradients = list(torch._foreach_div(descents, self.lr))
+        torch._foreach_add_(steps, 1)
+        torch._foreach_lerp_(means, gradients, 1 - BETA1)
+        torch._foreach_mul_(squares, BETA2)
+        torch._foreach_addcmul_(squares, gradients, gradients, 1 - BETA2)
+        spreads = torch._foreach_div(squares, _corrections(BETA2, steps))
+        torch._foreach_sqrt_(spreads)
+        torch._foreach_add_(spreads, EPSILON)
+        torch._foreach_mul_(spreads, torch._foreach_div(_corrections(BETA1, steps), self.lr))
+        return list(torch._foreach_div(means, spreads))
+
+
+def forget(memory: Memory) -> None:
+    """Make it ready for another user."""
+    if tensors := [tensor for part in memory for tensor in part]:
+        torch._foreach_zero_(tensors)
+
+
+def _one_per_user(parameter: torch.Tensor) -> tuple[int, ...]:
+    return len(parameter), *[1] * (parameter.ndim - 1)
+
+
+def _corrections(beta: float, steps: Tensors) -> Tensors:
+    """Return `1 - beta ** steps`, which float32 would round badly if it were written so."""
+    return list(torch._foreach_neg(torch._foreach_expm1(torch._foreach_mul(steps, math.log(beta)))))

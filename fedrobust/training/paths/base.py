@@ -30,7 +30,10 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Workload:
-    """What stays fixed while a path lives, so that it can allocate and compile once."""
+    """What stays fixed while a path lives, so that it can allocate and compile once.
+
+    `user_steps` is about how many local steps the whole run takes, over all users and rounds.
+    """
 
     module: nn.Module
     examples: Examples
@@ -41,6 +44,8 @@ class Workload:
     objective: Objective | None = None
     behaviour: Behaviour | None = None
     format_1: bool = False
+    optimizer: str = "sgd"
+    user_steps: int = 0
 
 
 class _NoDropout(TorchFunctionMode):

@@ -17,8 +17,9 @@ from fedrobust._util.arrays import ModelState
 from fedrobust._util.errors import first_line
 from fedrobust._util.terminal import notices
 from fedrobust.data.federation import Indices, deal_by_size
+from fedrobust.models.constants import Constant
 from fedrobust.models.state import buffers, flatten, trainable, write_state
-from fedrobust.training.local_step import LocalStep, Tensors
+from fedrobust.training.local_step import LocalStep, Memory, Tensors, forget
 from fedrobust.training.paths.base import TrainingPath, UnsupportedError, Workload
 from fedrobust.training.paths.cuda_graphs import GraphStream
 from fedrobust.training.paths.loop import LoopPath, buffer_changes
@@ -50,7 +51,7 @@ class Lane(LoopPath):
         self._starts = [it.detach() for it in trainable(start).values()]
         self._first_buffers = list(buffers(start).values())
         self._sent_buffers = sent_buffers
-        self._velocities = [torch.zeros_like(it)[None] for it in self._parameters]
+        self._memories: dict[LocalStep, Memory] = {}
         self._rows = torch.zeros(
             STEPS_PER_LOAD, self.batch_size, dtype=torch.int64, device=self.device
         )
@@ -65,11 +66,13 @@ class Lane(LoopPath):
     def pieces(self, counts: Indices, step: LocalStep) -> dict[tuple[object, ...], Work]:
         """Return by name the work that batches of these sizes take. The rate is no part of it."""
         step = step._replace(lr=1.0)
+        if step not in self._memories:
+            self._memories[step] = step.init([it.detach()[None] for it in self._parameters])
         steps: dict[tuple[object, ...], Work] = {
             (count, step): partial(self._step, count, step)
             for count in np.unique(counts)[::-1].tolist()  # so that the rest fit into its memory
         }
-        return steps | {("begin",): self._begin, ("end",): self._end}
+        return steps | {("begin", step): partial(self._begin, step), ("end",): self._end}
 
     def capture(self, work: Work) -> Work:
         self._cursor.zero_()
@@ -85,7 +88,7 @@ class Lane(LoopPath):
         """Give the stream one graph at a time, so that the caller can feed all lanes in turn."""
         step = step._replace(lr=1.0)
         self.stream.seed(key)
-        self.graphs["begin",]()
+        self.graphs["begin", step]()
         for index, count in enumerate(counts.tolist()):
             if index % STEPS_PER_LOAD == 0:
                 loaded = rows[index : index + STEPS_PER_LOAD]
@@ -96,15 +99,15 @@ class Lane(LoopPath):
         self.graphs["end",]()
 
     @torch.no_grad()
-    def _begin(self) -> None:
+    def _begin(self, step: LocalStep) -> None:
         torch._foreach_copy_(self._parameters, self._starts)
-        torch._foreach_zero_(self._velocities)
+        forget(self._memories[step])
         for buffer, first in zip(self._buffers, self._first_buffers, strict=True):
             buffer.copy_(first)
 
     def _step(self, count: int, step: LocalStep) -> None:
         losses = self._losses(self._rows.index_select(0, self._cursor)[:, :count], [count])
-        self._take_steps(self._parameters, self._starts, self._velocities, losses, step)
+        self._take_steps(self._parameters, self._starts, self._memories[step], losses, step)
         self._cursor += 1
 
     def _descend(
@@ -112,14 +115,14 @@ class Lane(LoopPath):
         values: Tensors,
         gradients: Tensors,
         starts: Tensors,
-        velocities: Tensors,
+        memory: Memory,
         step: LocalStep,
     ) -> None:
         """The rate is read from the card, since a graph would keep a number for ever."""
         if not step.is_plain:
             values = [value[None] for value in values]
             copies = [gradient.clone()[None] for gradient in gradients]
-            gradients = step.direction(values, copies, starts, velocities)
+            gradients = step.direction(values, copies, starts, memory)
         torch._foreach_sub_(values, torch._foreach_mul(gradients, self.lr))
 
     @torch.no_grad()
@@ -142,9 +145,11 @@ class LanesPath(TrainingPath):
             raise UnsupportedError("cuDNN keeps one state for the dropout of all recurrent layers")
         if workload.precision == "auto":
             self.precision = "tf32"
-        model_bytes = sum(it.nbytes for it in (*self.module.parameters(), *self.module.buffers()))
-        # The weights, their velocities, gradients and change, and the activations with theirs.
-        lane_bytes = 5 * model_bytes + 2 * self.activation_bytes() + WORKSPACE_BYTES
+        tensors = *self.module.parameters(), *self.module.buffers()
+        model_bytes = sum(it.nbytes for it in tensors if not isinstance(it, Constant))
+        # The weights, their memory, gradients and change, and the activations with theirs.
+        copies = 5 if workload.optimizer == "sgd" else 8
+        lane_bytes = copies * model_bytes + 2 * self.activation_bytes() + WORKSPACE_BYTES
         budget = int(MEMORY_SHARE * self.stream_type.memory(self.device))
         count = min(MAX_LANES, workload.largest_cohort, budget // lane_bytes)
         if not count:

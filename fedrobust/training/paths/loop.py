@@ -18,7 +18,7 @@ from fedrobust.models.behaviour import attributes, same
 from fedrobust.models.copying import copied
 from fedrobust.models.loss import with_batch_axis
 from fedrobust.models.state import buffers, flatten, trainable, unflatten, write_state
-from fedrobust.training.local_step import LocalStep, Tensors
+from fedrobust.training.local_step import LocalStep, Memory, Tensors, forget
 from fedrobust.training.paths.base import BatchNorm, TrainingPath, Workload, own_generator
 from fedrobust.training.requests import CohortUpdate, Weights
 from fedrobust.training.schedule import Schedule
@@ -82,7 +82,7 @@ class LoopPath(TrainingPath):
         sent_buffers = torch.as_tensor(state.buffers, device=self.device)
         moved = flatten(starts, torch.float32)
         moved_parts = unflatten(moved, starts)
-        velocities = [torch.empty_like(start)[None] for start in starts]
+        memory = schedule.step.init([start[None] for start in starts])
 
         users = len(schedule.steps)
         leading = (users,) if weights is None else ()
@@ -90,9 +90,8 @@ class LoopPath(TrainingPath):
         drifts = np.zeros((*leading, len(state.buffers)))
         failed = np.zeros(users, bool)
         for user, losses in enumerate(self._by_user(schedule)):
-            if schedule.step.momentum:
-                torch._foreach_zero_(velocities)
-            self._take_steps(parameters, starts, velocities, losses, schedule.step)
+            forget(memory)
+            self._take_steps(parameters, starts, memory, losses, schedule.step)
             with torch.no_grad():
                 for parameter, start, part in zip(parameters, starts, moved_parts, strict=True):
                     torch.sub(parameter, start, out=part)
@@ -185,7 +184,7 @@ class LoopPath(TrainingPath):
                         outputs = self.module(inputs[:count].clone())
                         if torch.is_tensor(outputs):
                             outputs = with_batch_axis(outputs, count).float()
-                        loss = self.loss.of_batch(outputs, targets[:count])
+                        loss = self.loss.of_batch(outputs, targets[:count], inputs[:count])
                 yield loss
                 if count == 1:
                     self.module.train(training)  # undoes the hook below
@@ -194,7 +193,7 @@ class LoopPath(TrainingPath):
         self,
         parameters: Tensors,
         starts: Tensors,
-        velocities: Tensors,
+        memory: Memory,
         losses: _Losses,
         step: LocalStep,
     ) -> None:
@@ -207,7 +206,7 @@ class LoopPath(TrainingPath):
                 ]
             # As in torch.optim, a parameter without a gradient sits the step out.
             used = [index for index, gradient in enumerate(found) if gradient is not None]
-            lists = parameters, found, starts, velocities
+            lists: tuple[Sequence[Any], ...] = parameters, found, starts, memory
             values, gradients, firsts, theirs = ([it[index] for index in used] for it in lists)
             with torch.no_grad():
                 self._descend(values, gradients, firsts, theirs, step)
@@ -217,14 +216,14 @@ class LoopPath(TrainingPath):
         values: Tensors,
         gradients: Tensors,
         starts: Tensors,
-        velocities: Tensors,
+        memory: Memory,
         step: LocalStep,
     ) -> None:
         if step.is_plain:
             torch._foreach_add_(values, gradients, alpha=-step.lr)
         else:
             descents = [descent[None] for descent in torch._foreach_mul(gradients, step.lr)]
-            step.finish([value[None] for value in values], descents, starts, velocities)
+            step.finish([value[None] for value in values], descents, starts, memory)
 
     def _gradients(self, loss: torch.Tensor, parameters: Tensors) -> Sequence[Any]:
         if not self.is_irregular:
