@@ -36,7 +36,7 @@ def quick_garbage_collection():
 @pytest.fixture(autouse=True)
 def private_cache_and_no_data_host(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDROBUST_CACHE", str(tmp_path / "cache"))
-    for name in ("FEMNIST", "MNIST", "FASHION_MNIST", "ADULT"):
+    for name in ("FEMNIST", "MNIST", "FASHION_MNIST", "ADULT", "SHAKESPEARE", "CIFAR10", "HEART"):
         monkeypatch.setenv(f"FEDROBUST_{name}_URL", "no-host:")
 
 

@@ -1,6 +1,6 @@
 """Users' examples: in memory, in files, and under well-known names.
 
-`sources.load` turns each of them into a `federation.Federation`. To add
+`locating.locate` finds their files, and `sources.load` makes a `federation.Federation`. To add
 
 - a format of tables: list its suffix in `tables.folders.TABLES`, and return its cells from
   `tables.formats.read_cells`. Users, target, inputs and split then follow as for any table.

@@ -18,7 +18,7 @@ SHARDS = (".json", ".h5", ".hdf5")
 # By suffix, the options of `load` that a format takes.
 OPTIONS = {
     **dict.fromkeys((*SHARDS, ".npz"), ("task",)),
-    ".parquet": ("task", "user_column", "target"),
+    ".parquet": ("task", "user_column", "target", "image_size"),
 }
 
 
@@ -56,15 +56,24 @@ def is_idx(path: Path) -> bool:
     return bool(re.search(r"-idx\d.ubyte", path.name))
 
 
+def require_options(name: str, given: Iterable[str], taken: Iterable[str], hint: str = "") -> None:
+    unknown = set(given).difference(taken)
+    if "image_size" in unknown:
+        raise InputError(
+            f"{name} is not a folder or parquet file of images, so takes no image size"
+        )
+    if unknown:
+        option = min(unknown).replace("_", " ")
+        raise InputError(f"{name} is not a table, so it takes no {option}{hint}")
+
+
 def read_examples(
     paths: list[Path], name: str, *, needs_users: bool = False, **layout: Any
 ) -> Federation:
     """Read these files, or without any the named set."""
     suffix = paths[0].suffix.lower() if paths else ""
-    if unknown := set(layout).difference(OPTIONS.get(suffix, ())):
-        hint = "; a table in JSON has one object a row" if suffix == ".json" else ""
-        option = min(unknown).replace("_", " ")
-        raise InputError(f"{name} is not a table, so it takes no {option}{hint}")
+    hint = "; a table in JSON has one object a row" if suffix == ".json" else ""
+    require_options(name, layout, OPTIONS.get(suffix, ()), hint)
     if not paths:
         if name == "femnist":
             return named.load_femnist()
@@ -75,7 +84,7 @@ def read_examples(
         return named.read_idx(paths, name)
     with reading(paths[0]):
         if suffix == ".npz":
-            data = read_npz(paths[0], **layout)
+            data = read_npz(paths[0], needs_users=needs_users, **layout)
             if len(paths) > 1:
                 raise InputError("it is one of several npz files; join them in one, or name one")
             return data

@@ -11,7 +11,7 @@ from fedrobust.errors import InputError
 def splits_of_files(paths: Sequence[Path]) -> list[str] | None:
     """Return each file's split, or None unless some are for training and some are held out."""
     by_folder = len({path.parent for path in paths}) > 1
-    splits = [_named_split(path.parent.name if by_folder else path.stem) for path in paths]
+    splits = [named_split(path.parent.name if by_folder else path.stem) for path in paths]
     known = [split for split in splits if split]
     if TRAIN not in known or set(known) == {TRAIN}:
         return None
@@ -23,6 +23,6 @@ def splits_of_files(paths: Sequence[Path]) -> list[str] | None:
     return known
 
 
-def _named_split(name: str) -> str | None:
+def named_split(name: str) -> str | None:
     words = [word for word in re.split(r"[^a-z0-9]", name.lower()) if word in SPLIT_WORDS]
     return SPLIT_WORDS[words[-1]] if words else None

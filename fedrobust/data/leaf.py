@@ -14,12 +14,15 @@ from fedrobust._util.errors import reading
 from fedrobust.data.federation import Federation, require_size
 from fedrobust.data.file_splits import splits_of_files
 from fedrobust.data.labels import are_class_numbers, task_of_images
+from fedrobust.data.leaf_text import as_tokens, is_text
 from fedrobust.data.readers import require_names
 from fedrobust.errors import InputError
 
 SIDE = 28
 # Fewer numbers than this may recur in another file by chance.
 MIN_NUMBERS_IN_A_COPY = 100
+# Asking for the machine's memory takes longer than reading a small user.
+BYTES_BETWEEN_CHECKS = 1 << 20
 
 
 class Part(NamedTuple):
@@ -29,6 +32,7 @@ class Part(NamedTuple):
     path: Path
     x: NDArray[Any]
     y: NDArray[Any]
+    task: str | None = None  # of a text set
 
 
 def read_shards(paths: Sequence[Path], name: str, task: str | None = None) -> Federation:
@@ -44,26 +48,36 @@ def read_shards(paths: Sequence[Path], name: str, task: str | None = None) -> Fe
     with reading(paths[0]):
         sizes = [len(part.y) for part in parts]
         labels = np.concatenate([part.y for part in parts])
-        if are_class_numbers(labels).all():
+        if labels.size == len(labels) and are_class_numbers(labels).all():
             labels = labels.astype(np.int64)  # many sets write class 3 as 3.0
+        task = task or parts[0].task
+        if images and labels.size == len(labels):
+            task = task or task_of_images(labels)
         return Federation.from_arrays(
             np.concatenate([part.x for part in parts]),
             labels,
             np.repeat([part.user for part in parts], sizes),
             name,
-            task=task or (task_of_images(labels) if images else None),
+            task=task,
             split=np.repeat([split_of[part.path] for part in parts], sizes) if split_of else None,
         )
 
 
 def _read_parts(paths: Sequence[Path], as_images: bool) -> list[Part]:
     """With `as_images`, return FEMNIST's bytes, or nothing if any example is of another kind."""
-    parts, total_bytes = [], 0
+    parts, total_bytes, checked_bytes = [], 0, 0
     for path in paths:
         with reading(path):
             users = _leaf_users(path) if path.suffix.lower() == ".json" else _tff_users(path)
             for user, inputs, labels in users:
-                x, y = _numbers(inputs, user, "x"), _numbers(labels, user, "y")
+                task = None
+                if is_text(inputs):
+                    if as_images:
+                        return []
+                    x, y, task = as_tokens(inputs, labels, user)
+                    y = _numbers(y, user, "y")
+                else:
+                    x, y = _numbers(inputs, user, "x"), _numbers(labels, user, "y")
                 if not (x.size or y.size):
                     continue
                 if as_images:
@@ -74,8 +88,10 @@ def _read_parts(paths: Sequence[Path], as_images: bool) -> list[Part]:
                 if len(x) != len(y):
                     raise InputError(f"user {user} has {len(x)} examples but {len(y)} labels")
                 total_bytes += x.nbytes
-                require_size(0, total_bytes)
-                parts.append(Part(user, path, x[:, None] if x.ndim == 1 else x, y))
+                if total_bytes > checked_bytes:
+                    require_size(0, total_bytes)
+                    checked_bytes = total_bytes + BYTES_BETWEEN_CHECKS
+                parts.append(Part(user, path, x[:, None] if x.ndim == 1 else x, y, task))
     return parts
 
 
@@ -103,14 +119,6 @@ def _tff_users(path: Path) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _numbers(values: Any, user: str, key: str) -> NDArray[Any]:
-    first = values
-    while isinstance(first, list) and first:
-        first = first[0]
-    if isinstance(first, str):
-        raise InputError(
-            f"user {user} has text in {key}, and only LEAF's numeric sets can be read; turn text "
-            "or file names into arrays of numbers, and pass those to Federation.from_arrays"
-        )
     try:
         array = np.asarray(values)
     except ValueError:
@@ -127,6 +135,11 @@ def _require_one_shape(parts: list[Part]) -> None:
             raise InputError(
                 f"user {part.user} in {part.path} has examples of shape {part.x.shape[1:]}, and "
                 f"user {first.user} in {first.path} of {first.x.shape[1:]}; they must be alike"
+            )
+        if (part.task, part.y.shape[1:]) != (first.task, first.y.shape[1:]):
+            raise InputError(
+                f"user {part.user} in {part.path} has another kind of x or y than "
+                f"user {first.user} in {first.path}; they must be alike"
             )
 
 

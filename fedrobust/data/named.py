@@ -35,6 +35,14 @@ ADULT_HEADER = (
     "relationship", "race", "sex", "capital-gain", "capital-loss", "hours-per-week",
     "native-country", "income",
 )  # fmt: skip
+HEART_FILES = tuple(
+    f"processed.{hospital}.data" for hospital in ("cleveland", "hungarian", "switzerland", "va")
+)
+HEART_HEADER = (
+    "age", "sex", "cp", "trestbps", "chol", "fbs", "restecg", "thalach", "exang", "oldpeak",
+    "slope", "ca", "thal", "disease",
+)  # fmt: skip
+CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
 
 # By name: the folder's address, the files, and their SHA-256.
 PUBLISHED = {
@@ -64,6 +72,26 @@ PUBLISHED = {
         (
             "5b00264637dbfec36bdeaab5676b0b309ff9eb788d63554ca0a249491c86603d",
             "a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05",
+        ),
+    ),
+    "shakespeare": (
+        "https://raw.githubusercontent.com/karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare",
+        ("input.txt",),
+        ("86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",),
+    ),
+    "cifar10": (
+        "https://www.cs.toronto.edu/~kriz",
+        (CIFAR_ARCHIVE,),
+        ("c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",),
+    ),
+    "heart": (
+        "https://archive.ics.uci.edu/ml/machine-learning-databases/heart-disease",
+        HEART_FILES,
+        (
+            "a74b7efa387bc9d108d7d0115d831fe9b414b29ae7124f331b622b4efa0427c8",
+            "d1ad108f785768cd3d7e82dc522e6f5a61eea93cccfb3a46ee8076f73fc3d796",
+            "834a405ccf5b66ab4056bb77794adc8df0b7125186454c0a1d002d33c6c3b314",
+            "e7c93d8d0d2acdadfa4c5e8de768e2191e7f618b952e29623f1f0d5949ff6b8f",
         ),
     ),
 }

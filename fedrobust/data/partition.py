@@ -1,6 +1,7 @@
 """Seeded ways to deal examples out to users, for data that has none. Nobody is left empty."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from fedrobust._util.errors import require_between, require_count, require_posit
 from fedrobust._util.randomness import Purpose, generator
 from fedrobust._util.specs import parse_spec
 from fedrobust.data.federation import Federation, Indices, group_by_user
+from fedrobust.data.labels import PADDING
 from fedrobust.errors import InputError
 
 TARGET_BINS = 10
+PASSES_IN_PLACE = 8
 
 
 def iid(labels: Indices, random: Generator, users: int) -> Indices:
@@ -81,23 +84,45 @@ class Partition:
         users, offsets, order = group_by_user(self.owners(data.labels))
         return data.regrouped(order, users, offsets)
 
+    def deal_in_place(self, data: Federation) -> Federation:
+        """Deal without a second copy of the features. `data` is of no use afterwards."""
+        users, offsets, order = group_by_user(self.owners(data.labels))
+        flat = data.features.reshape(len(data.features), -1)
+        for columns in np.array_split(flat, PASSES_IN_PLACE, axis=1):
+            columns[:] = columns[order]
+        bare = replace(data, features=flat[:, :0]).regrouped(order, users, offsets)
+        return replace(bare, features=flat.reshape(data.features.shape))
+
 
 def partition(y: ArrayLike, spec: str = "dirichlet") -> Indices:
-    """Return an owner for each label or target, to pass to `Federation.from_arrays`.
+    """Return an owner for each label, target or row of them, to pass to `Federation.from_arrays`.
 
     Args:
         spec: `"iid"`, `"dirichlet:alpha=0.5"`, `"shards:per_user=2"` or `"size-skew:sigma=1"`,
             each also with `users=` and `seed=`.
     """
-    return Partition(spec).owners(np.asarray(y).ravel())
+    return Partition(spec).owners(np.atleast_1d(y))
 
 
 def as_classes(targets: NDArray[Any]) -> Indices:
     """Number the distinct labels. Regression targets count by their decile."""
+    targets = _one_a_row(targets)
     levels, classes = np.unique(targets, return_inverse=True)
     if targets.dtype.kind != "f" or len(levels) <= TARGET_BINS:
         return classes
     return np.digitize(targets, np.quantile(targets, np.arange(1, TARGET_BINS) / TARGET_BINS))
+
+
+def _one_a_row(targets: NDArray[Any]) -> NDArray[Any]:
+    """Flags count by the rarest that applies, and amounts or tokens by the first."""
+    if targets.size == len(targets):
+        return targets.ravel()
+    rows = targets.reshape(len(targets), -1)
+    if ((rows == 0) | (rows == 1)).all():
+        flags = rows.astype(bool)
+        rarest_first = np.argsort(flags.sum(axis=0), kind="stable")
+        return np.where(flags.any(axis=1), rarest_first[flags[:, rarest_first].argmax(axis=1)], -1)
+    return rows[np.arange(len(rows)), (rows != PADDING).argmax(axis=1)]
 
 
 def _in_proportion(count: int, shares: NDArray[np.float64], random: Generator) -> Indices:

@@ -1,30 +1,51 @@
-"""Encoded pictures, as Hugging Face stores them, decoded into bytes with channels first."""
+"""Encoded pictures, from files or as Hugging Face stores them, as bytes with channels first."""
 
 import io
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
+from fedrobust._util.errors import first_line
 from fedrobust.data.federation import Indices, require_size
 from fedrobust.errors import InputError
 
-FORMATS = ("PNG", "JPEG", "BMP", "WEBP")
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "PPM")
+GREY_MODES = ("1", "L", "LA")
 
 
 class Pictures:
-    """Pictures of one size. They have one channel, until any of them shows colour."""
+    """Pictures of one size. They have one channel, until any of them shows colour.
 
-    def __init__(self, count: int) -> None:
-        self.pixels: NDArray[np.uint8] = np.empty((count, 0, 0, 0), np.uint8)
-        self._size: tuple[int, int] | None = None
+    A source is a path or a parquet cell. `first` gives the size, unless all are cut to a `side`.
+    """
 
-    def put(self, places: Indices, cells: list[Any]) -> None:
-        decoded = [self._decode(cell) for cell in cells]
+    def __init__(self, count: int, first: Any, side: int | None = None) -> None:
+        self._first, self._side = first, side
+        with _opened(first) as picture:
+            width, height = (side, side) if side else picture.size
+            channels = 1 if picture.mode in GREY_MODES else 3
+            require_size(count, count * channels * height * width)
+        self._size = self._upright(first).size
+        self.pixels = np.empty((count, 1, self._size[1], self._size[0]), np.uint8)
+
+    def decode(self, source: Any) -> Image.Image:
+        """Several threads may call this at once."""
+        picture = self._upright(source)
+        if picture.size != self._size:
+            other = self._first if isinstance(self._first, Path) else "another"
+            raise InputError(
+                f"the images differ in size: this is {picture.width}x{picture.height}, and "
+                f"{other} is {self._size[0]}x{self._size[1]}; "
+                "--image-size N (image_size=N) resizes and crops them all"
+            )
+        return picture
+
+    def put(self, places: Indices | slice, decoded: list[Image.Image]) -> None:
         if any(picture.mode == "RGB" for picture in decoded):
-            decoded = [picture.convert("RGB") for picture in decoded]
-        width, height = decoded[0].size
+            decoded = [it if it.mode == "RGB" else it.convert("RGB") for it in decoded]
+        width, height = self._size
         content = np.frombuffer(b"".join(picture.tobytes() for picture in decoded), np.uint8)
         batch = np.moveaxis(content.reshape(len(decoded), height, width, -1), -1, 1)
         if (batch[:, 1:] == batch[:, :1]).all():
@@ -34,33 +55,48 @@ class Pictures:
             self.pixels = self.pixels.repeat(3, axis=1)
         self.pixels[places] = batch
 
-    def _decode(self, cell: Any) -> Image.Image:
-        picture = _opened(cell)
-        if self._size is None:
-            self._size, count = picture.size, len(self.pixels)
-            require_size(count, count * picture.height * picture.width)
-            self.pixels = np.empty((count, 1, picture.height, picture.width), np.uint8)
-        if picture.size != self._size:
+    def _upright(self, source: Any) -> Image.Image:
+        with _opened(source) as opened:
+            if self._side:
+                # A JPEG decodes much faster at a fraction of its size.
+                opened.draft(None, (2 * self._side, 2 * self._side))
+            picture = _loaded(opened)
+        if self._side:
+            return ImageOps.fit(picture, (self._side, self._side), Image.Resampling.BICUBIC)
+        return picture
+
+
+def _opened(source: Any) -> Image.Image:
+    if not isinstance(source, Path):
+        content = source.get("bytes") if isinstance(source, dict) else source
+        if not content:
             raise InputError(
-                f"its images differ in size: {self._size} and {picture.size}; resize them to one"
+                "an image has no `bytes`; the file must hold the images, not their paths"
             )
-        if picture.mode.startswith(("I", "F")):
-            raise InputError("it has an image of more than 8 bits a channel; save them with 8")
-        if picture.has_transparency_data:
-            layers = np.asarray(picture.convert("RGBA")).reshape(-1, 4)
-            varies = (layers != layers[0]).any(axis=0)
-            if varies[3] and not varies[:3].any():
-                raise InputError("an image is drawn in transparency alone; give it a background")
-        return picture if picture.mode == "L" else picture.convert("RGB")
-
-
-def _opened(cell: Any) -> Image.Image:
-    content = cell.get("bytes") if isinstance(cell, dict) else cell
-    if not content:
-        raise InputError("an image has no `bytes`; the file must hold the images, not their paths")
+        source = io.BytesIO(content)
     try:
-        return Image.open(io.BytesIO(content), formats=FORMATS)
+        return Image.open(source, formats=FORMATS)
     except UnidentifiedImageError:
         raise InputError(f"an image is damaged, or none of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError as error:
         raise InputError(str(error)) from None
+
+
+def _loaded(picture: Image.Image) -> Image.Image:
+    """Return it turned as its camera says, in grey or RGB, unless that would lose its content."""
+    if picture.mode.startswith(("I", "F")):
+        raise InputError("it has an image of more than 8 bits a channel; save them with 8")
+    # A camera's further frames (MPO) are previews.
+    if picture.format != "MPO" and getattr(picture, "is_animated", False):
+        raise InputError("an image has several frames or pages; save each as an image of its own")
+    try:
+        ImageOps.exif_transpose(picture, in_place=True)
+    except (OSError, SyntaxError) as error:  # Pillow's error for a broken chunk
+        raise InputError(f"an image is damaged or cut short ({first_line(error)})") from None
+    if picture.has_transparency_data:
+        picture = picture.convert("RGBA")
+        layers = np.asarray(picture).reshape(-1, 4)
+        varies = (layers != layers[0]).any(axis=0)
+        if varies[3] and not varies[:3].any():
+            raise InputError("an image is drawn in transparency alone; give it a background")
+    return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")

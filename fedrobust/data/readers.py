@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,26 +24,34 @@ LABEL_COLUMNS = ("character", "label", "fine_label", "labels")
 USER_COLUMNS = ("writer_id", "user_id", "client_id", "writer", "user", "client")
 
 
-def read_npz(path: Path, task: str | None = None) -> Federation:
-    """Read `images`, `labels` and `writer`, and `writer_names` and `is_test` where present."""
+def read_npz(path: Path, task: str | None = None, needs_users: bool = True) -> Federation:
+    """Read `images`, `labels` and `writer`, or else `x`, `y` and `users`.
+
+    `writer_names`, and `is_test` or `split`, are read where present.
+    """
     if not zipfile.is_zipfile(path):
         raise InputError("it is empty, cut short or not an npz archive")
     with np.load(path, allow_pickle=False) as archive:
         require_size(0, sum(member.file_size for member in archive.zip.infolist()))
         if archive.files == ["data"]:
             _array(archive, "data")  # PFLlib's layout, whose real obstacle is the pickle
-        require_names(("images", "labels", "writer"), archive.files, "array")
-        writers = _array(archive, "writer")
+        is_plain = "images" not in archive and "x" in archive
+        x, y, user = ("x", "y", "users") if is_plain else ("images", "labels", "writer")
+        require_names((x, y, user) if needs_users else (x, y), archive.files, "array")
+        inputs, labels = _array(archive, x), _array(archive, y)
+        owners = _array(archive, user) if user in archive else np.zeros(len(labels), int)
         if "writer_names" in archive:
             names = _array(archive, "writer_names")
-            if not np.isin(writers, np.arange(len(names))).all():
-                raise InputError("'writer' must hold positions in 'writer_names'")
-            writers = names[writers.astype(np.int64)]
-        images, labels = _array(archive, "images"), _array(archive, "labels")
-        split = _split(_array(archive, "is_test"), len(labels)) if "is_test" in archive else None
-    images = images[:, None] if images.ndim == 3 else images
-    task = task or (task_of_images(labels) if images.ndim == 4 else None)
-    return Federation.from_arrays(images, labels, writers, path.stem, task=task, split=split)
+            if not np.isin(owners, np.arange(len(names))).all():
+                raise InputError(f"{user!r} must hold positions in 'writer_names'")
+            owners = names[owners.astype(np.int64)]
+        split = _array(archive, "split") if is_plain and "split" in archive else None
+        if "is_test" in archive:
+            split = _split(_array(archive, "is_test"), len(labels))
+    inputs = inputs[:, None] if inputs.ndim == 3 and not is_plain else inputs
+    if inputs.ndim == 4 and labels.size == len(labels):
+        task = task or task_of_images(labels)
+    return Federation.from_arrays(inputs, labels, owners, path.stem, task=task, split=split)
 
 
 def _array(archive: Any, name: str) -> NDArray[Any]:
@@ -84,8 +93,9 @@ def read_parquet(
     name: str,
     *,
     user_column: str | int | None = None,
-    target: str | int | None = None,
+    target: str | int | list[str | int] | None = None,
     task: str | None = None,
+    image_size: int | None = None,
     needs_users: bool = True,
     keep: RowFilter | None = None,
 ) -> Federation:
@@ -95,6 +105,8 @@ def read_parquet(
     """
     from pyarrow import parquet
 
+    if isinstance(target, list):
+        raise InputError("a parquet file of images takes one --target column")
     splits = splits_of_files(paths)
     with reading(paths[0]):
         columns = parquet.read_schema(paths[0]).names
@@ -122,12 +134,13 @@ def read_parquet(
     rows = np.flatnonzero(keep(owners)) if keep else np.arange(len(labels))
     # Each image goes straight to its place, so that the set is never held twice.
     rows = rows[group_by_user(owners[rows])[2]]
-    images = _images(paths, rows, len(labels))
+    images = _images(paths, rows, len(labels), image_size)
     split = np.repeat(splits, list(map(len, labels_by_file)))[rows] if splits else None
     with reading(paths[0]):
-        return Federation.from_arrays(
+        data = Federation.from_arrays(
             images, labels[rows], owners[rows], name, task=task, split=split
         )
+    return replace(data, given_rows=rows)
 
 
 def _chosen(columns: list[str], given: str | int | None, usual: tuple[str, ...]) -> str | None:
@@ -150,7 +163,9 @@ def _cells(path: Path, column: str) -> NDArray[Any]:
         return np.asarray(cells.to_numpy())
 
 
-def _images(paths: Sequence[Path], rows: Indices, total: int) -> NDArray[np.uint8]:
+def _images(
+    paths: Sequence[Path], rows: Indices, total: int, side: int | None
+) -> NDArray[np.uint8]:
     """Decode these rows, which are counted through all the files."""
     from pyarrow import parquet
 
@@ -158,7 +173,7 @@ def _images(paths: Sequence[Path], rows: Indices, total: int) -> NDArray[np.uint
 
     places = np.full(total, -1)
     places[rows] = np.arange(len(rows))
-    pictures, done = Pictures(len(rows)), 0
+    pictures, done = None, 0
     with progress_bar(MofNCompleteColumn()) as bar:
         progress = bar.add_task("Decoding images", total=total)
         for path in paths:
@@ -170,9 +185,13 @@ def _images(paths: Sequence[Path], rows: Indices, total: int) -> NDArray[np.uint
                     its_places = places[done : done + len(batch)]
                     wanted = its_places >= 0
                     if wanted.any():
-                        pictures.put(its_places[wanted], batch.filter(wanted)[column].to_pylist())
+                        cells = batch.filter(wanted)[column].to_pylist()
+                        pictures = pictures or Pictures(len(rows), cells[0], side)
+                        pictures.put(its_places[wanted], [pictures.decode(it) for it in cells])
                     done += len(batch)
                     bar.update(progress, completed=done)
+    if pictures is None:
+        raise InputError(f"{paths[0]} has no images to keep")
     return pictures.pixels
 
 

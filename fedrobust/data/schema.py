@@ -54,7 +54,7 @@ def spans(columns: Sequence[Column]) -> list[slice]:
 
 @dataclass(frozen=True)
 class Schema:
-    """`classes` are the target's values by class number, and empty for regression.
+    """`classes` are the target's values by class number, or several labels' names, or empty.
 
     `header` names every column of a file that has no header of its own. `decimal` is the mark
     that it was read with, and `encoding` the one that was given. `others` has the name of each

@@ -1,9 +1,5 @@
-"""Turns a name, a path or a data frame into a federation.
+"""Turns a name, a path or a data frame into a federation."""
 
-`_locate` finds the files, and `_is_table` sends them to `tables.reading` or to `shards`.
-"""
-
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,28 +7,30 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fedrobust._util.errors import reading
+import numpy as np
+
+from fedrobust._util.errors import require_count
+from fedrobust._util.terminal import notices
 from fedrobust.data import named
-from fedrobust.data.array_files import OPTIONS, find_shards, is_idx, read_examples
+from fedrobust.data.array_files import is_idx, read_examples, require_options
+from fedrobust.data.cifar import load_cifar
 from fedrobust.data.federation import TEST, TRAIN, Federation
+from fedrobust.data.image_folders import read_image_folder
+from fedrobust.data.locating import Found, Kind, locate
 from fedrobust.data.partition import Partition
-from fedrobust.data.readers import holds_images
-from fedrobust.data.tables.folders import TABLES, Part, parts_of, stem_of, suffix_of, table_files
+from fedrobust.data.plays import read_plays
+from fedrobust.data.tables.folders import Part, parts_of
 from fedrobust.data.tables.format1 import Rereadable
 from fedrobust.errors import InputError
 
-NAMES = ("femnist", "glyphs", *named.PUBLISHED)
 DEFAULT_PARTITION = "dirichlet"
-JSON_BYTES_SAMPLED = 1 << 16
-# An array, or one flat object after another. LEAF's JSON is a single object of lists.
-_RECORDS = re.compile(rb"[^\[{]*(\[|\{[^\[]*?\}[\s,\0]*\{)")
 
 
 def load(
     source: Any,
     *,
     user_column: str | int | None = None,
-    target: str | int | None = None,
+    target: str | int | Sequence[str | int] | None = None,
     task: str | None = None,
     ignore: Sequence[str | int] = (),
     keep: Sequence[str | int] = (),
@@ -41,16 +39,21 @@ def load(
     decimal: str | None = None,
     encoding: str | None = None,
     sheet: str | int | None = None,
+    split_column: str | int | None = None,
+    image_size: int | None = None,
     partition: str | None = None,
+    min_examples: int | None = None,
 ) -> Federation:
     """Load a named data set, which is downloaded once, a file, a folder or a data frame.
 
     Args:
-        source: `"femnist"`, `"mnist"`, `"fashion-mnist"`, `"adult"`, `"glyphs"`, a path, or a
-            table in memory: a data frame, columns by name, or a list of dicts.
+        source: `"femnist"`, `"mnist"`, `"fashion-mnist"`, `"cifar10"`, `"shakespeare"`,
+            `"adult"`, `"heart"`, `"glyphs"`, a path, or a table in memory: a data frame, columns
+            by name, or a list of dicts.
         user_column: In a table, whose row it is. Columns are names, or positions counted from 1.
-        target: In a table, what to predict.
-        task: `"classification"` or `"regression"`, where the target could be either.
+        target: In a table, what to predict. Several columns are several labels or amounts.
+        task: `"classification"`, `"regression"`, `"multilabel"` or `"sequence"`, where the target
+            could be more than one of them.
         ignore: Columns to leave out.
         keep: Inputs that would be left out as identifiers or row numbers.
         categorical: Columns whose numbers are codes, not quantities.
@@ -58,90 +61,93 @@ def load(
         decimal: `"."` or `","`, where numbers such as 1,234 could be read either way.
         encoding: A text file's, such as `"cp1252"`. By default it is detected.
         sheet: A workbook's. By default, the one that has these columns.
+        split_column: In a table, whether each row is for `train`, `validation` or `test`.
+        image_size: Resizes each picture's short side to this, and crops the centre.
         partition: Deals the examples out to new users, as in `"dirichlet:users=100,alpha=0.5"`.
+        min_examples: Leaves out the users who have fewer.
     """
+    for option, count in (("image_size", image_size), ("min_examples", min_examples)):
+        if count is not None:
+            require_count(option, count)
     scheme = Partition(partition) if partition else None
-    given = {"user_column": user_column, "target": target, "task": task, "decimal": decimal}
-    given |= {"sensitive": sensitive, "encoding": encoding, "sheet": sheet}
+    targets = _as_list(target)
+    given = {"user_column": user_column, "task": task, "decimal": decimal, "sheet": sheet}
+    given |= {"sensitive": sensitive, "encoding": encoding, "split_column": split_column}
+    given |= {"image_size": image_size, "target": targets[0] if len(targets) == 1 else None}
     layout: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     lists = {"ignore": _as_list(ignore), "keep": _as_list(keep)}
-    lists["categorical"] = _as_list(categorical)
+    lists |= {"categorical": _as_list(categorical), "target": targets if len(targets) > 1 else []}
     layout |= {key: columns for key, columns in lists.items() if columns}
-    if not isinstance(source, str | PathLike):
-        return _frame(source, layout, scheme)
-    name, paths = _locate(source)
-    public = isinstance(source, str) and _as_name(source) in NAMES
 
-    if paths and _is_table(paths[0]):
-        parts = _parts(Path(source).expanduser(), paths)
-        data = _table(parts, name, layout, scheme)
-        parts = [part._replace(path=part.path.absolute()) for part in parts]
-        reread = partial(_table, parts, name, layout | {"literal": True}, scheme)
-        return Rereadable.of(replace(data, public=public), reread)
-    if paths and is_idx(paths[0]):
-        scheme = scheme or Partition(DEFAULT_PARTITION)
-    data = read_examples(paths, name, needs_users=not scheme, **layout)
-    vars(data)["public"] = public  # in place, to keep a cached set's known fingerprint
-    return scheme.deal(data) if scheme else data
+    found = locate(source, layout.get("target")) if isinstance(source, str | PathLike) else None
+    if image_size and (not found or found.kind in (Kind.TABLE, Kind.HEART)):
+        raise InputError("a table takes no image size")
+    if not found:
+        data = _frame(source, layout, scheme)
+    elif found.kind is Kind.TABLE:
+        data = _table_files(Path(source).expanduser(), found, layout, scheme)
+    else:
+        data = _examples(found, layout, scheme, every_role=min_examples is not None)
+    return data if min_examples is None else _without_small_users(data, min_examples)
 
 
 def _as_list(columns: Any) -> list[str | int]:
     if columns is None:
         return []
-    return [columns] if isinstance(columns, str | int) else list(columns)
+    return list(columns) if np.iterable(columns) and not isinstance(columns, str) else [columns]
 
 
-def _as_name(source: str) -> str:
-    return source.lower().replace("_", "-")
+def _examples(
+    found: Found, layout: dict[str, Any], scheme: Partition | None, every_role: bool
+) -> Federation:
+    kind, name, paths, public = found
+    if kind is Kind.HEART:
+        from fedrobust.data.tables.heart import read_heart
+        from fedrobust.data.tables.reading import Layout
+
+        data, has_users = read_heart(paths, name, Layout(**layout)), True
+    elif kind is Kind.PLAYS:
+        require_options(name, layout, ("encoding", "task"))
+        data = read_plays(paths, name, layout.get("encoding"), every_role=every_role)
+        has_users = True
+    elif kind is Kind.CIFAR:
+        require_options(name, layout, ("task",))
+        data, has_users = load_cifar(paths, name), False
+    elif kind is Kind.PICTURES:
+        require_options(name, layout, ("image_size", "task"))
+        data, has_users = read_image_folder(paths[0], name, layout.get("image_size"))
+    else:
+        data = read_examples(paths, name, needs_users=not scheme, **layout)
+        has_users = not (paths and is_idx(paths[0]))
+    if layout.get("task", data.task) != data.task:
+        raise InputError(f"the task of {name} is {data.task}, not {layout['task']}")
+    vars(data)["public"] = public  # in place, to keep a cached set's known fingerprint
+    if not has_users:
+        scheme = scheme or Partition(DEFAULT_PARTITION)
+    return scheme.deal_in_place(data) if scheme else data
 
 
-def _locate(source: str | PathLike[str]) -> tuple[str, list[Path]]:
-    """Return the data's name and its files, fetching those of a published set."""
-    name = _as_name(source) if isinstance(source, str) else ""
-    if name in NAMES:
-        return name, named.fetch(name) if name in named.PUBLISHED else []
-    path = Path(source).expanduser()
-    if path.is_file():
-        return stem_of(path), [path]
-    if not path.is_dir():
-        raise InputError(f"no such file: {source} (the named data sets are {', '.join(NAMES)})")
-    for published in (named.IDX_FILES, named.ADULT_FILES):
-        if files := named.local_files(path, published):
-            return path.resolve().name, files
-    shards = find_shards(path)
-    examples = [it for it in shards if not _is_table(it)]
-    tables = [it for it in table_files(path) if _is_table(it)]
-    # A JSON file beside tables describes them. Beside images, a table does.
-    if tables and all(_is_json(it) and not _is_leaf(it) for it in examples):
-        return path.resolve().name, tables
-    if shards:
-        return path.resolve().name, shards
-    raise InputError(f"{source} holds no LEAF JSON, HDF5, tables, MNIST or Adult files")
+def _without_small_users(data: Federation, least: int) -> Federation:
+    kept = np.flatnonzero(data.sizes >= least)
+    if not len(kept):
+        raise InputError(
+            f"no user of {data.name} has {least:,} examples; the largest has {data.sizes.max():,}"
+        )
+    notices.print(
+        f"Left out {len(data.users) - len(kept):,} of {len(data.users):,} users, "
+        f"with under {least:,} examples"
+    )
+    return data if len(kept) == len(data.users) else data.select(kept)
 
 
-def _is_table(path: Path) -> bool:
-    suffix = suffix_of(path)
-    if suffix == ".parquet":
-        return not holds_images(path)
-    if _is_json(path):
-        return bool(_RECORDS.match(_start_of(path)))
-    if suffix not in (*TABLES, *OPTIONS) and not is_idx(path):
-        suffixes = " ".join(dict.fromkeys((*TABLES, *OPTIONS)))
-        raise InputError(f"cannot read {path}: expected CSV or another of {suffixes}")
-    return suffix in TABLES
-
-
-def _is_json(path: Path) -> bool:
-    return path.suffix.lower() == ".json"
-
-
-def _is_leaf(path: Path) -> bool:
-    return bool(re.search(rb'"(users|user_data|num_samples)"', _start_of(path)))
-
-
-def _start_of(path: Path) -> bytes:
-    with reading(path), path.open("rb") as file:
-        return file.read(JSON_BYTES_SAMPLED)
+def _table_files(
+    source: Path, found: Found, layout: dict[str, Any], scheme: Partition | None
+) -> Federation:
+    parts = _parts(source, found.paths)
+    data = _table(parts, found.name, layout, scheme)
+    parts = [part._replace(path=part.path.absolute()) for part in parts]
+    reread = partial(_table, parts, found.name, layout | {"literal": True}, scheme)
+    return Rereadable.of(replace(data, public=found.public), reread)
 
 
 def _is_adult(path: Path) -> bool:

@@ -57,7 +57,10 @@ def test_any_numeric_leaf_set_keeps_its_numbers(tmp_path, shape, y, classes):
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [
-        (["to be or"], [" "], "has text in x"),
+        (["to be or"], ["not"], "has text in x"),
+        (["000001.jpg"], [1], "has file names in x"),
+        (["to"], [" "], "another kind of x or y"),
+        (["to", "b"], [" ", "e"], "texts of unequal length"),
         ([[["a", "b"], ["c"]]], [0], "has text in x"),
         ([[1, 2], [3]], [0, 1], "unequal length"),
         ([[1, None]], [0], "none missing"),

@@ -74,7 +74,8 @@ def test_an_empty_or_cut_file_is_named(tmp_path, name, length):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"x": np.zeros(3)}, "no array 'images', only x"),
+        ({"z": np.zeros(3)}, "no array 'images', only z"),
+        ({"x": np.zeros(3)}, "no array 'y', only x"),
         (ARRAYS | {"writer": ARRAYS["writer"] - 1}, "positions in 'writer_names'"),
         (ARRAYS | {"writer_names": ARRAYS["writer_names"].astype(object)}, "allow_pickle=False"),
     ],

@@ -1,7 +1,7 @@
 """Reads a table as a federation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,18 +17,19 @@ from fedrobust.data.federation import (
     numbered_groups,
     numbered_splits,
 )
-from fedrobust.data.labels import CLASSIFICATION, TASKS
+from fedrobust.data.labels import CLASSIFICATION, LABEL_TYPES, TASKS
 from fedrobust.data.schema import Schema
 from fedrobust.data.tables.delimited import Cells
-from fedrobust.data.tables.encoding import describe_column, encode, read_target
+from fedrobust.data.tables.encoding import describe_column, encode
 from fedrobust.data.tables.folders import Part
 from fedrobust.data.tables.formats import read_cells
 from fedrobust.data.tables.identifiers import Keys, is_named_as_code, is_unnamed
 from fedrobust.data.tables.joining import joined
 from fedrobust.data.tables.names import listed, position_of
 from fedrobust.data.tables.records import cells_in_memory
-from fedrobust.data.tables.split_column import split_column
+from fedrobust.data.tables.split_column import find_split, read_split, split_columns
 from fedrobust.data.tables.summaries import label_columns, summary_rows
+from fedrobust.data.tables.targets import read_targets
 from fedrobust.data.tables.values import Values, decimal_mark
 from fedrobust.errors import InputError
 
@@ -41,7 +42,7 @@ class Layout:
     """
 
     user_column: str | int | None = None
-    target: str | int | None = None
+    target: str | int | list[str | int] | None = None
     task: str | None = None
     ignore: Sequence[str | int] = ()
     categorical: Sequence[str | int] = ()
@@ -50,6 +51,7 @@ class Layout:
     keep: Sequence[str | int] = ()
     encoding: str | None = None
     sheet: str | int | None = None
+    split_column: str | int | None = None
     literal: bool = False
 
     def __post_init__(self) -> None:
@@ -58,12 +60,18 @@ class Layout:
         if self.decimal:
             require_choice("decimal", self.decimal, (".", ","))
 
+    @property
+    def targets(self) -> list[str | int]:
+        if self.target is None:
+            return []
+        return self.target if isinstance(self.target, list) else [self.target]
+
 
 def read_table(
     parts: Sequence[Part], name: str, layout: Layout, header: Sequence[str] = ()
 ) -> Federation:
     """Read files with the same columns. Without a user column, each site is a user."""
-    wanted = [str(it).strip() for it in (layout.user_column, layout.target) if it is not None]
+    wanted = [str(it).strip() for it in (layout.user_column, *layout.targets) if it is not None]
     paths, tables = [part.path for part in parts], []
     for path in paths:
         with reading(path):
@@ -85,8 +93,9 @@ class _Roles(NamedTuple):
     """Columns by position."""
 
     user: int | None
-    target: int
+    targets: list[int]
     sensitive: int | None
+    split: int | None
     inputs: list[int]
     categorical: set[int]
     kept: set[int]
@@ -97,14 +106,17 @@ def _roles(names: list[str], layout: Layout) -> _Roles:
     def positions(columns: Sequence[str | int]) -> set[int]:
         return {position_of(it, names) for it in columns}
 
-    given = layout.user_column, layout.target, layout.sensitive
-    user, target, sensitive = (None if it is None else position_of(it, names) for it in given)
-    if target is None:
+    given = layout.user_column, layout.sensitive, layout.split_column
+    user, sensitive, split = (None if it is None else position_of(it, names) for it in given)
+    targets = list(dict.fromkeys(position_of(it, names) for it in layout.targets))
+    if not targets:
         raise InputError(f"say what to predict with --target; its columns are: {listed(names)}")
-    if user == target:
-        raise InputError(f"column {names[target]!r} cannot be both the user and the target")
+    if user is not None and user in targets:
+        raise InputError(f"column {names[user]!r} cannot be both the user and the target")
+    if split is not None and split in (user, sensitive, *targets):
+        raise InputError(f"column {names[split]!r} cannot be the split and have another role too")
     kept, ignored = positions(layout.keep), positions(layout.ignore)
-    left_out = {user, target, sensitive} | ignored
+    left_out = {user, sensitive, split, *targets} | ignored
     if both := kept & left_out:
         raise InputError(f"column {names[min(both)]!r} is in --keep, but cannot be an input too")
     inputs = [
@@ -115,7 +127,7 @@ def _roles(names: list[str], layout: Layout) -> _Roles:
     if not inputs:
         raise InputError("it has no columns besides the user and the target")
     categorical = positions(layout.categorical)
-    return _Roles(user, target, sensitive, inputs, categorical, kept | categorical, ignored)
+    return _Roles(user, targets, sensitive, split, inputs, categorical, kept | categorical, ignored)
 
 
 def _federation(
@@ -124,20 +136,22 @@ def _federation(
     """`sizes` has the number of rows that came from each part."""
     roles = _roles(cells.names, layout)
     table, usable = _usable_rows(cells, roles, sizes.cumsum(), layout.literal)
-    target, files = table[roles.target], np.repeat(np.arange(len(parts)), sizes)[usable]
+    targets = [table[at] for at in roles.targets]
+    files = np.repeat(np.arange(len(parts)), sizes)[usable]
     mark = layout.decimal or decimal_mark(
-        [*(table[at] for at in roles.inputs), target], cells.separator
+        [*(table[at] for at in roles.inputs), *targets], cells.separator
     )
     coded = set() if layout.literal else _coded(table, roles)
-    task = layout.task or (CLASSIFICATION if roles.target in roles.categorical | coded else None)
-    labels, classes = read_target(target, mark, task)
+    is_coded = len(targets) == 1 and roles.targets[0] in roles.categorical | coded
+    task = layout.task or (CLASSIFICATION if is_coded else None)
+    task, labels, classes, target_roles = read_targets(targets, mark, task)
 
     if roles.user is None:
         ids, places = np.unique([part.site or name for part in parts], return_inverse=True)
         owners = places[files]
     else:
         ids, owners = _owners(table[roles.user])
-    labelled = np.flatnonzero(~np.isnan(labels))
+    labelled = np.flatnonzero(~np.isnan(labels).reshape(len(labels), -1).any(axis=1))
     present, offsets, order = group_by_user(owners[labelled])
     rows, groups, splits = labelled[order], None, None
     if roles.sensitive is not None:
@@ -147,7 +161,10 @@ def _federation(
     split_names = np.array([part.split for part in parts], str)[files] if parts[0].split else None
     judged = {at: table[at] for at in roles.inputs if at not in roles.kept and not layout.literal}
     reasons = _key_reasons(judged, Keys(owners, mark))
-    if own_split := split_column(judged):
+    if roles.split is not None:
+        split_names = read_split(table[roles.split])
+        reasons |= dict.fromkeys(split_columns(judged), "left out, as a split (--keep uses it)")
+    elif own_split := find_split(judged):
         position, split_names = own_split
         reasons[position] = "the data's own split (--keep makes it an input)"
     if split_names is not None:
@@ -162,27 +179,30 @@ def _federation(
     categorical = roles.categorical | coded
     columns = tuple(describe_column(it, mark, at in categorical) for at, it in inputs.items())
     header = () if cells.has_header else tuple(cells.names)
-    others = _others(cells.names, roles, reasons)
+    others = _others(cells.names, roles, reasons, target_roles)
     schema = Schema(columns, classes, header, mark, others, layout.encoding)
     features = encode(columns, list(inputs.values()), mark, rows)
 
     if roles.user is not None or len(ids) > 1:
         origin = "the files" if roles.user is None else f"column {cells.names[roles.user]}"
-        notices.print(
-            f"Users from {origin} ({', '.join(ids[present][:3])}); target from "
-            f"column {target.name} ({', '.join(map(str, classes[:3])) or 'amounts'})"
-        )
+        if len(targets) == 1:
+            examples = ", ".join(map(str, classes[:3])) or "amounts"
+            goal = f"target from column {targets[0].name} ({examples})"
+        else:
+            goal = f"targets from columns {listed([it.name for it in targets])} ({task})"
+        notices.print(f"Users from {origin} ({', '.join(ids[present][:3])}); {goal}")
     if left_out := len(labels) - len(rows):
         notices.print(f"Left out {left_out:,} rows whose target is not a number", style="yellow")
-    typed = labels[rows].astype(np.int64 if classes else np.float32)
-    return Federation(features, typed, ids[present], offsets, name, schema, groups, splits)
+    typed = labels[rows].astype(LABEL_TYPES[task])
+    data = Federation(features, typed, ids[present], offsets, name, schema, groups, splits)
+    return replace(data, given_rows=np.flatnonzero(usable)[rows])
 
 
 def _usable_rows(
     cells: Cells, roles: _Roles, ends: Indices, literal: bool
 ) -> tuple[dict[int, Values], NDArray[np.bool_]]:
     """Return the columns in use by position, with only the rows that are examples, and those."""
-    used = {roles.user, roles.target, roles.sensitive, *roles.inputs}
+    used = {roles.user, roles.sensitive, roles.split, *roles.targets, *roles.inputs}
 
     def columns(kept: NDArray[np.bool_] | None) -> dict[int, Values]:
         named = enumerate(zip(cells.names, cells.columns, strict=True))
@@ -190,7 +210,7 @@ def _usable_rows(
 
     table = columns(None)
     users = None if roles.user is None else table[roles.user]
-    complete = table[roles.target].is_given
+    complete = np.all([table[at].is_given for at in roles.targets], axis=0)
     if users is not None:
         complete &= users.is_filled
     if not complete.any():
@@ -201,7 +221,7 @@ def _usable_rows(
     usable = complete
     if not literal:
         labelled = [*label_columns(cells, table.keys()), *table.values()]
-        usable = complete & ~summary_rows(labelled, users, complete, ends, table[roles.target])
+        usable = complete & ~summary_rows(labelled, users, complete, ends, table[roles.targets[0]])
     dropped = np.flatnonzero(complete & ~usable)
     if len(dropped):
         numbers = listed([str(row + 1) for row in dropped])
@@ -222,7 +242,7 @@ def _key_reasons(columns: dict[int, Values], keys: Keys) -> dict[int, str]:
 
 
 def _others(
-    names: list[str], roles: _Roles, left_out: dict[int, str]
+    names: list[str], roles: _Roles, left_out: dict[int, str], target_roles: list[str]
 ) -> tuple[tuple[str, str], ...]:
     """Say why each column that is not an input is not."""
     unnamed = set(range(len(names))) - set(roles.inputs)
@@ -232,7 +252,9 @@ def _others(
         reasons[roles.sensitive] = "the sensitive attribute, not an input"
     if roles.user is not None:
         reasons[roles.user] = "the user"
-    reasons[roles.target] = "the target"
+    if roles.split is not None:
+        reasons[roles.split] = "the split"
+    reasons |= zip(roles.targets, target_roles, strict=True)
     return tuple(
         (name or f"column {at + 1}", reasons[at]) for at, name in enumerate(names) if at in reasons
     )

@@ -219,7 +219,7 @@ class Values:
             numbers = text.cast(pa.float64()).to_numpy(False)[self.codes]
         huge = np.abs(numbers) > np.finfo(np.float32).max
         if huge.any():
-            row = self._row(huge)
+            row = self.row_of(huge)
             raise InputError(f"column {self.name!r} has an infinite number in row {row}")
         return numbers
 
@@ -256,11 +256,11 @@ class Values:
     def not_a_number(self) -> InputError:
         odd = ~max(self._fits.values(), key=np.sum)
         return InputError(
-            f"column {self.name!r} holds numbers, but row {self._row(odd[self.codes])} has "
+            f"column {self.name!r} holds numbers, but row {self.row_of(odd[self.codes])} has "
             f"{self.first(odd)!r}; {REMEDY}"
         )
 
-    def _row(self, chosen: NDArray[np.bool_]) -> int:
+    def row_of(self, chosen: NDArray[np.bool_]) -> int:
         """Count the first of these rows from 1, as in the file."""
         first = chosen.argmax()
         return 1 + int(first if self._kept is None else np.flatnonzero(self._kept)[first])
