@@ -26,7 +26,7 @@ PATHS = {
     "MLP with a frozen layer": ("batched", "frozen"),
     "MLP with tied weights": ("batched", "no kernel for Tanh"),
     "ConvNet with strides": ("batched", "stride"),
-    "ConvNet with BatchNorm": ("per-user loop", "BatchNorm's statistics"),
+    "ConvNet with BatchNorm": ("per-user loop", "convolutions with BatchNorm"),
     "embedding and LSTM": ("batched", "tokens"),
     "transformer": ("batched", "tokens"),
 }
@@ -54,7 +54,7 @@ def test_each_model_learns_and_repeats_whatever_the_global_seed(name):
         )
     assert np.array_equal(flat(results[0].model), flat(results[1].model))
     assert results[0].users["loss"].mean() < 0.9 * np.log(5)
-    in_the_loop = name in ("ConvNet with BatchNorm", "transformer with dropout")
+    in_the_loop = name == "ConvNet with BatchNorm"
     assert results[0].summary["training_path"].startswith("per-user loop") == in_the_loop
     wrong = results[0].predict(data.features) != data.labels
     assert results[0].users["error"] == pytest.approx(wrong.reshape(8, 30).mean(axis=1))

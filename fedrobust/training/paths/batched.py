@@ -1,25 +1,30 @@
 """Trains many users at once, each with a row of parameters of their own."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fedrobust._util.arrays import ModelState
 from fedrobust._util.randomness import fold_in
-from fedrobust.data.federation import concatenated_ranges
-from fedrobust.training.local_step import LocalStep
+from fedrobust.data.federation import Indices, concatenated_ranges
+from fedrobust.training.local_step import LocalStep, Tensors
 from fedrobust.training.paths.base import RESIDENT_DEVICES, TrainingPath
+from fedrobust.training.paths.statistics import RunningStatistics
 from fedrobust.training.paths.threads import map_in_order
 from fedrobust.training.requests import CohortUpdate, Weights
 from fedrobust.training.schedule import Schedule
 
 # Takes rows and example rates, both (users, batch), and moves that many leading parameter rows.
 Step = Callable[[torch.Tensor, torch.Tensor], None]
-_Moments = list[tuple[torch.Tensor, ...]]
+# What one step of a group takes: rows, example rates and perhaps more.
+Moment = tuple[torch.Tensor, ...]
 
 GPU_BYTES_PER_GROUP = 1 << 30
 LARGEST_GROUP = 1024
@@ -33,11 +38,13 @@ class Workspace(NamedTuple):
     """A row of parameters for each user of a group, and the step that moves them.
 
     `keys` is where the step wants an int32 for each user's (seed, round, step), if it draws any.
+    `statistics` has a row for each user too, if the model has BatchNorm.
     """
 
     parameters: torch.Tensor
     step: Step
     keys: torch.Tensor | None = None
+    statistics: torch.Tensor | None = None
 
 
 class BatchedPath(TrainingPath):
@@ -48,6 +55,7 @@ class BatchedPath(TrainingPath):
     """
 
     workspaces: list[Workspace]
+    statistics: RunningStatistics | None = None
 
     @abstractmethod
     def pack(self, flat: torch.Tensor) -> torch.Tensor:
@@ -64,6 +72,51 @@ class BatchedPath(TrainingPath):
     def train(self, state: ModelState, schedule: Schedule, weights: Weights) -> CohortUpdate:
         capacity = len(self.workspaces[0].parameters)
         order = np.argsort(-schedule.steps, kind="stable")
+        members_by_group = [slice(it, it + capacity) for it in range(0, len(order), capacity)]
+        groups = zip(members_by_group, self.timetables(schedule, order, capacity), strict=True)
+        start, places = self.pack(self._on_device(state.parameters)), self._on_device(order)
+        # The parameters, and the running statistics if there are any: as sent, and as trained from.
+        sent, starts = [start], [start]
+        if self.statistics:
+            sent.append(self.statistics.among(self._on_device(state.buffers)))
+            starts.append(self.statistics.as_held(sent[1]))
+        failed = torch.zeros(len(order), dtype=torch.bool, device=self.device)
+        lengths = len(state.parameters), len(state.buffers)
+        each = [
+            first.new_empty(len(order) if weights is None else 0, length)
+            for first, length in zip(starts, lengths, strict=False)
+        ]
+        shares = [] if weights is None else [torch.from_numpy(weights[order]).to(it) for it in sent]
+
+        def train_group(space: Workspace, group: tuple[slice, list[Moment]]) -> Tensors:
+            members, moments = group
+            ends = self.train_users(space, len(order[members]), moments, starts, schedule.step)
+            changes = [end.sub_(first) for end, first in zip(ends, sent, strict=True)]
+            broken = ~reduce(torch.add, (change.sum(dim=1) for change in changes)).isfinite()
+            # On a GPU, asking whether there are any would mean waiting for it.
+            if self.device.type in RESIDENT_DEVICES or broken.any():
+                failed.index_copy_(0, places[members], broken)
+                for change in changes:
+                    change.masked_fill_(broken[:, None], 0)
+            if shares:
+                return [share[members] @ it for share, it in zip(shares, changes, strict=True)]
+            for table, change in zip(each, self._unpacked(changes), strict=True):
+                table.index_copy_(0, places[members], change)
+            return []
+
+        totals = [torch.zeros_like(first) for first in starts]
+        for sums in map_in_order(train_group, self.workspaces, groups):
+            for total, part in zip(totals, sums, strict=False):
+                total += part
+        moved = [self.handed_over(it) for it in (self._unpacked(totals) if shares else each)]
+        if not self.statistics:
+            moved.append(np.zeros((*moved[0].shape[:-1], len(state.buffers))))
+        return CohortUpdate(ModelState(*moved), self.handed_over(failed))
+
+    def timetables(
+        self, schedule: Schedule, order: Indices, capacity: int
+    ) -> Iterator[list[Moment]]:
+        """Yield each group's steps, for users who are taken in this order."""
         steps = schedule.steps[order]
         step_of_batch = concatenated_ranges(np.zeros_like(steps), steps)
         group_of_batch = np.repeat(np.arange(len(order)) // capacity, steps)
@@ -71,69 +124,56 @@ class BatchedPath(TrainingPath):
         by_moment = np.argsort(moment, kind="stable")
         batches = concatenated_ranges(schedule.first_batches[order], steps)[by_moment]
         active = np.unique(moment, return_counts=True)[1].tolist()
-        rows = self._on_device(schedule.rows[batches]).split(active)
-        rates = self._on_device(schedule.example_rates()[batches]).split(active)
-        columns = [rows, rates]
+        columns = [schedule.rows[batches], schedule.example_rates()[batches]]
         if self.workspaces[0].keys is not None:
-            keys = fold_in(np.repeat(schedule.keys[order], steps), step_of_batch)[by_moment]
-            columns.append(self._on_device(keys.astype(np.int32)).split(active))
-        moments = zip(*columns, strict=True)
-        start, places = self.pack(self._on_device(state.parameters)), self._on_device(order)
-        failed = torch.zeros(len(order), dtype=torch.bool, device=self.device)
-        each = start.new_empty(len(order) if weights is None else 0, len(state.parameters))
-        shares = None if weights is None else self._on_device(weights[order].astype(np.float32))
+            columns.append(batch_keys(schedule)[batches])
+        moments = zip(*(self._on_device(it).split(active) for it in columns), strict=True)
+        return (list(islice(moments, longest)) for longest in steps[::capacity])
 
-        def train_group(space: Workspace, group: tuple[slice, _Moments]) -> torch.Tensor | int:
-            members, its_moments = group
-            parameters = space.parameters[: len(order[members])]
-            self.overwrite(parameters, start)
-            self._take_steps(space, its_moments, start, schedule.step)
-            changes = parameters.sub_(start)
-            broken = ~changes.sum(dim=1).isfinite()
-            # On a GPU, asking whether there are any would mean waiting for it.
-            if self.device.type in RESIDENT_DEVICES or broken.any():
-                failed.index_copy_(0, places[members], broken)
-                changes.masked_fill_(broken[:, None], 0)
-            if shares is not None:
-                return shares[members] @ changes
-            each.index_copy_(0, places[members], self.unpack(changes))
-            return 0
+    def train_users(
+        self, space: Workspace, users: int, moments: list[Moment], starts: Tensors, step: LocalStep
+    ) -> Tensors:
+        """Return the rows in which a group's users have ended, one table for each of `starts`."""
+        tables = [space.parameters[:users]]
+        self.overwrite(tables[0], starts[0])
+        if space.statistics is not None:
+            tables.append(space.statistics[:users].copy_(starts[1]))
+        memory = [] if step.is_plain else step.init(tables[:1])[0]
+        for rows, rates, *keys in moments:
+            if space.keys is not None:
+                space.keys[: len(rows)] = keys[0]
+            if step.is_plain:
+                space.step(rows, rates)
+                continue
+            with self.descents(space, rows, rates) as (parameters, descents):
+                theirs = [part[: len(rows)] for part in memory]
+                step.finish([parameters], [descents], starts[:1], [theirs])
+        return tables
 
-        groups = (
-            (slice(first, first + capacity), list(islice(moments, steps[first])))
-            for first in range(0, len(order), capacity)
-        )
-        total = torch.zeros_like(start)
-        for change in map_in_order(train_group, self.workspaces, groups):
-            total += change
-        moved = each if weights is None else self.unpack(total)
-        still = np.zeros((*moved.shape[:-1], len(state.buffers)))
-        return CohortUpdate(ModelState(self.handed_over(moved), still), self.handed_over(failed))
+    @contextmanager
+    def descents(
+        self, space: Workspace, rows: torch.Tensor, rates: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Lend these users' parameters, to be moved, with the rate times their gradient.
 
-    def _take_steps(
-        self, space: Workspace, moments: _Moments, start: torch.Tensor, step: LocalStep
-    ) -> None:
-        if step.is_plain:
-            for moment in moments:
-                self._step_once(space, *moment)
-            return
-        # The paths take plain steps in place, so the gradient is read off from the move.
-        group = space.parameters[: len(moments[0][0])]
-        saved, velocities = torch.empty_like(group), torch.zeros_like(group)
-        for moment in moments:
-            users = len(moment[0])
-            parameters, before = group[:users], saved[:users].copy_(group[:users])
-            self._step_once(space, *moment)
-            descent = torch.sub(before, parameters, out=parameters)
-            step.finish([before], [descent], [start], [velocities[:users]])
-            self.overwrite(parameters, before)
-
-    def _step_once(
-        self, space: Workspace, rows: torch.Tensor, rates: torch.Tensor, *keys: torch.Tensor
-    ) -> None:
-        if space.keys is not None:
-            space.keys[: len(rows)] = keys[0]
+        Kernels take plain steps in place, so this reads the gradient off the move. That loses its
+        smallest entries, which SGD can bear and Adam cannot.
+        """
+        parameters = space.parameters[: len(rows)]
+        before = parameters.clone()
         space.step(rows, rates)
+        yield before, torch.sub(before, parameters, out=parameters)
+        self.overwrite(parameters, before)
+
+    def _unpacked(self, changes: Tensors) -> Tensors:
+        buffers = [self.statistics.as_all_buffers(changes[1])] if self.statistics else []
+        return [self.unpack(changes[0]), *buffers]
 
     def _on_device(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, device=self.device)
+
+
+def batch_keys(schedule: Schedule) -> NDArray[np.int32]:
+    """Return a key for each batch's (seed, round, user, step)."""
+    step_of_batch = concatenated_ranges(np.zeros_like(schedule.steps), schedule.steps)
+    return fold_in(np.repeat(schedule.keys, schedule.steps), step_of_batch).astype(np.int32)

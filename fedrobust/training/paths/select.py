@@ -12,6 +12,7 @@ from fedrobust.training.local_step import LocalStep
 from fedrobust.training.paths.base import TrainingPath, UnsupportedError, Workload
 from fedrobust.training.paths.lanes import LanesPath
 from fedrobust.training.paths.loop import LoopPath
+from fedrobust.training.paths.no_dropout import NoInnerDropout
 from fedrobust.training.paths.vmap.path import VmappedPath
 from fedrobust.training.schedule import shuffled_epochs
 
@@ -80,7 +81,7 @@ def check_against_loop(path: TrainingPath, workload: Workload) -> None:
     reference = LoopPath(path.reference())
 
     def outcomes(trainer: TrainingPath) -> list[torch.Tensor]:
-        with trainer.without_dropout():
+        with trainer.without_dropout(), NoInnerDropout():
             change = trainer.train(state, schedule, weights).change.on_host()
         rows = torch.from_numpy(schedule.rows[0]).to(trainer.device)
         logits = torch.cat([chunk.cpu().clone() for chunk in trainer.logits(state, rows)])

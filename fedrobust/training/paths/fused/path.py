@@ -45,12 +45,17 @@ class FusedPath(BatchedPath):
         super().__init__(workload)
         if self.examples.are_tokens:
             raise UnsupportedError("the inputs are tokens")
+        if self.examples.labels.ndim > 1:
+            raise UnsupportedError("an example has several targets")
+        if workload.optimizer != "sgd":
+            raise UnsupportedError(f"they keep no gradients for {workload.optimizer}")
         layers = trace_layers(self.module, self.examples.offset)
         self.classes = layers[-1].block.outputs
         self._ends_in_log_softmax = layers[-1].log_softmax
         # A second log_softmax changes nothing, so either loss is the last layer's cross-entropy.
         is_likelihood = self._ends_in_log_softmax and _is_plain_nll(self.loss)
-        if self.classes == 1 or not (self.loss.is_cross_entropy or is_likelihood):
+        has_classes = self.classes > 1 and not self.examples.labels.is_floating_point()
+        if not (has_classes and (self.loss.is_cross_entropy or is_likelihood)):
             raise UnsupportedError("the loss is not plain cross-entropy")
         self.has_dropout = any(layer.dropouts for layer in layers)
         if workload.format_1 and (self.has_dropout or self._ends_in_log_softmax):
