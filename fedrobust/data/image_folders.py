@@ -3,18 +3,15 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from rich.progress import MofNCompleteColumn
 
 from fedrobust._util.errors import reading
-from fedrobust._util.terminal import notices, progress_bar
+from fedrobust._util.terminal import notices
 from fedrobust.data.cache import converted
 from fedrobust.data.federation import SPLIT_WORDS, TRAIN, Federation
 from fedrobust.data.file_splits import named_split
@@ -28,8 +25,6 @@ SUFFIXES = (
 LAYOUTS = "CLASS/ or USER/CLASS/, perhaps under train/, val/ and test/"
 # Splits, users and classes, and the folders that an archive wraps them in.
 MAX_DEPTH = 5
-PIXELS_PER_BATCH = 1 << 18
-MAX_THREADS = 8
 _STRAY = re.compile(
     r"\.|(__MACOSX|@eaDir|Thumbs\.db|desktop\.ini|Icon\r|(README|LICEN[CS]E)(\.\w+)?)$",
     re.IGNORECASE,
@@ -63,8 +58,10 @@ def read_image_folder(
     rows = np.repeat(order, [len(folders[at].pictures) for at in order])
 
     def convert() -> Federation:
+        from fedrobust.data.decoding import decode_files
+
         return Federation.from_arrays(
-            _decoded(paths, image_size),
+            decode_files(paths, image_size),
             np.array(classes)[rows],
             np.array(users)[rows] if users else np.zeros(len(rows), int),
             name,
@@ -146,30 +143,3 @@ def _class_numbers(names: list[str]) -> list[int]:
 def _class_of(name: str) -> str:
     """As in a table, Cat is cat, but in short names, such as a and A, case is the meaning."""
     return name.casefold() if len(name) > 2 else name
-
-
-def _decoded(paths: Sequence[Path], side: int | None) -> NDArray[np.uint8]:
-    from fedrobust.data.pictures import Pictures
-
-    with reading(paths[0]):
-        pictures = Pictures(len(paths), paths[0], side)
-
-    def decode(batch: slice) -> list[Any]:
-        decoded = []
-        for path in paths[batch]:
-            with reading(path):
-                decoded.append(pictures.decode(path))
-        return decoded
-
-    step = 1 + PIXELS_PER_BATCH // pictures.pixels[0].size
-    batches = [slice(first, first + step) for first in range(0, len(paths), step)]
-    threads = min(os.cpu_count() or 1, MAX_THREADS)
-    with progress_bar(MofNCompleteColumn()) as bar, ThreadPoolExecutor(threads) as pool:
-        progress = bar.add_task("Decoding images", total=len(paths))
-        try:
-            for batch, decoded in zip(batches, pool.map(decode, batches), strict=True):
-                pictures.put(batch, decoded)
-                bar.advance(progress, len(decoded))
-        finally:
-            pool.shutdown(cancel_futures=True)
-    return pictures.pixels

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedrobust._util.errors import first_line
@@ -27,11 +28,12 @@ class Pictures:
             width, height = (side, side) if side else picture.size
             channels = 1 if picture.mode in GREY_MODES else 3
             require_size(count, count * channels * height * width)
-        self._size = self._upright(first).size
-        self.pixels = np.empty((count, 1, self._size[1], self._size[0]), np.uint8)
+        self._size = width, height = self._upright(first).size
+        self.bytes_each = 3 * width * height
+        self.pixels = np.empty((count, *self._batch(self.decode(first)).shape[1:]), np.uint8)
 
-    def decode(self, source: Any) -> Image.Image:
-        """Several threads may call this at once."""
+    def decode(self, source: Any) -> bytes:
+        """Return a picture's pixels as RGB."""
         picture = self._upright(source)
         if picture.size != self._size:
             other = self._first if isinstance(self._first, Path) else "another"
@@ -40,20 +42,21 @@ class Pictures:
                 f"{other} is {self._size[0]}x{self._size[1]}; "
                 "--image-size N (image_size=N) resizes and crops them all"
             )
-        return picture
+        return (picture if picture.mode == "RGB" else picture.convert("RGB")).tobytes()
 
-    def put(self, places: Indices | slice, decoded: list[Image.Image]) -> None:
-        if any(picture.mode == "RGB" for picture in decoded):
-            decoded = [it if it.mode == "RGB" else it.convert("RGB") for it in decoded]
-        width, height = self._size
-        content = np.frombuffer(b"".join(picture.tobytes() for picture in decoded), np.uint8)
-        batch = np.moveaxis(content.reshape(len(decoded), height, width, -1), -1, 1)
-        if (batch[:, 1:] == batch[:, :1]).all():
-            batch = batch[:, :1]
+    def put(self, places: Indices | slice, decoded: bytes) -> None:
+        """Store pictures, given one after another."""
+        batch = self._batch(decoded)
         if batch.shape[1] > self.pixels.shape[1]:
             require_size(len(self.pixels), 3 * self.pixels.size)
             self.pixels = self.pixels.repeat(3, axis=1)
         self.pixels[places] = batch
+
+    def _batch(self, decoded: bytes) -> NDArray[np.uint8]:
+        width, height = self._size
+        rgb = np.frombuffer(decoded, np.uint8).reshape(-1, height, width, 3)
+        batch = np.ascontiguousarray(np.moveaxis(rgb, -1, 1))
+        return batch[:, :1] if (batch[:, 1:] == batch[:, :1]).all() else batch
 
     def _upright(self, source: Any) -> Image.Image:
         with _opened(source) as opened:

@@ -2,10 +2,7 @@
 
 import hashlib
 import re
-import threading
 import time
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -13,7 +10,7 @@ import fedrobust as fr
 from fedrobust.data import download, named
 from fedrobust.data.default import femnist_or_stand_in
 from tests.support.data import handwriting, parquet_bytes
-from tests.support.processes import data_host, free_port
+from tests.support.processes import data_host, free_port, http_host
 
 PARQUET = parquet_bytes(handwriting())
 
@@ -36,32 +33,6 @@ def default_data(offline, monkeypatch):
     return load
 
 
-@contextmanager
-def host(answer):
-    """`answer(path, earlier requests)` gives a status, headers and a body."""
-    times = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            times.append(time.monotonic())
-            status, headers, body = answer(self.path, len(times) - 1)
-            self.send_response(status)
-            for header in ({"Content-Length": len(body)} | headers).items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/0", times
-        finally:
-            server.shutdown()
-
-
 @pytest.mark.parametrize(
     ("trouble", "pause"),
     [
@@ -71,7 +42,10 @@ def host(answer):
     ],
 )
 def test_passing_trouble_is_waited_out(default_data, trouble, pause):
-    with host(lambda _, earlier: trouble if earlier < 2 else (200, {}, PARQUET)) as (url, times):
+    def answer(_, earlier):
+        return trouble if earlier < 2 else (200, {}, PARQUET)
+
+    with http_host(answer) as (url, times):
         assert default_data(url).name == "femnist"
     assert times[-1] - times[-2] >= pause
 
@@ -79,11 +53,11 @@ def test_passing_trouble_is_waited_out(default_data, trouble, pause):
 def test_redirects_may_take_longer_than_the_first_answer(default_data, monkeypatch):
     def answer(path, earlier):
         time.sleep(0.6 if earlier > 1 else 0)
-        hop = int(path[1:])
+        hop = int(path[1:] or 0)
         return (302, {"Location": f"/{hop + 1}"}, b"") if hop < 2 else (200, {}, PARQUET)
 
     monkeypatch.setattr(download, "SECONDS_TO_ANSWER", 1)
-    with host(answer) as (url, _):
+    with http_host(answer) as (url, _):
         assert default_data(url).name == "femnist"
 
 
@@ -93,7 +67,7 @@ def test_a_set_that_was_named_is_waited_for_longer(offline, monkeypatch):
         return 200, {}, PARQUET
 
     monkeypatch.setattr(download, "SECONDS_TO_ANSWER", 0.05)
-    with host(answer) as (url, _):
+    with http_host(answer) as (url, _):
         monkeypatch.setattr(named, "FEMNIST_URL", url)
         assert femnist_or_stand_in({}).name == "generated-glyphs"
         assert fr.load("femnist").name == "femnist"
@@ -102,7 +76,7 @@ def test_a_set_that_was_named_is_waited_for_longer(offline, monkeypatch):
 def test_the_default_falls_back_at_once_when_waiting_is_no_use(default_data):
     started = time.monotonic()
     assert default_data(f"http://127.0.0.1:{free_port()}/").name == "generated-glyphs"
-    with host(lambda *_: (429, {"Retry-After": "3600"}, b"")) as (url, _):
+    with http_host(lambda *_: (429, {"Retry-After": "3600"}, b"")) as (url, _):
         assert default_data(url).name == "generated-glyphs"
     assert time.monotonic() - started < download.SECONDS_TO_ANSWER
 

@@ -10,20 +10,22 @@ import psutil
 
 
 @contextmanager
-def data_host(content, status=200, stall=False, cut=None):
-    """Serve one file, or several by name, on loopback. Yields an address and the requests."""
-    requests, finished = [], threading.Event()
+def http_host(answer, path=""):
+    """`answer(path, earlier requests)` gives a status, headers and a body.
+
+    Yields an address and the times of the requests.
+    """
+    times = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            requests.append(self.path)
-            if stall:
-                finished.wait()
-            body = content[self.path.rpartition("/")[2]] if isinstance(content, dict) else content
+            times.append(time.monotonic())
+            status, headers, body = answer(self.path, len(times) - 1)
             self.send_response(status)
-            self.send_header("Content-Length", str(len(body)))
+            for header in ({"Content-Length": len(body)} | headers).items():
+                self.send_header(*header)
             self.end_headers()
-            self.wfile.write(body[:cut])
+            self.wfile.write(body)
 
         def log_message(self, *_):
             pass
@@ -31,10 +33,27 @@ def data_host(content, status=200, stall=False, cut=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}/femnist.parquet", requests
+            yield f"http://127.0.0.1:{server.server_port}/{path}", times
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def data_host(content, status=200, stall=False, cut=None):
+    """Serve one file, or several by name."""
+    finished = threading.Event()
+
+    def answer(path, _):
+        if stall:
+            finished.wait()
+        body = content[path.rpartition("/")[2]] if isinstance(content, dict) else content
+        return status, {"Content-Length": len(body)}, body[:cut]
+
+    with http_host(answer, "femnist.parquet") as address_and_times:
+        try:
+            yield address_and_times
         finally:
             finished.set()
-            server.shutdown()
 
 
 def free_port():

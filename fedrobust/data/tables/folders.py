@@ -38,13 +38,15 @@ def stem_of(path: Path) -> str:
 
 def table_files(folder: Path) -> list[Path]:
     """Return the tables in a folder and in the two levels below it."""
-    paths = [path for pattern in ("*", "*/*", "*/*/*") for path in sorted(folder.glob(pattern))]
+    paths = [
+        path
+        for pattern in ("*", "*/*", "*/*/*")
+        for path in sorted(it for it in folder.glob(pattern) if suffix_of(it) in TABLES)
+    ]
     return [
         path
         for path in paths
-        if suffix_of(path) in TABLES
-        and path.is_file()
-        and not any(map(_NOT_DATA.match, path.relative_to(folder).parts))
+        if path.is_file() and not any(map(_NOT_DATA.match, path.relative_to(folder).parts))
     ]
 
 

@@ -40,7 +40,7 @@ def read_text(path: Path, encoding: str | None, code_page: str) -> str:
         text = content.decode(name)
     except (LookupError, UnicodeDecodeError) as error:
         raise InputError(f"it is not {name} text; name its --encoding ({error})") from None
-    if not encoding and name.lower() not in UNICODE:
+    if not encoding and name.lower() not in UNICODE and not content.isascii():
         notices.print(f"Read {path.name} as {name}; --encoding names another")
     return text.removeprefix("\ufeff")
 
