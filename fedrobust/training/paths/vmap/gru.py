@@ -42,61 +42,62 @@ class _PerUser(torch.autograd.Function):
 
 
 class _Stacked(torch.autograd.Function):
+    """Keeps four sums for each unit: the inputs' share of the new gate, the reset gate, the update
+    gate, and the state's share of the new gate. The inputs feed the first three, and the state the
+    last three.
+    """
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, start: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor
     ) -> Tensor:
         (users, length, examples, _), width = x.shape, start.shape[-1]
-        x, split = x.flatten(1, 2), 2 * width
-        # The inputs' share of the new gate is kept apart, since the reset gate does not scale it.
-        new = torch.baddbmm(b_ih[:, None, split:], x, w_ih[:, split:].mT)
-        biases = b_hh + functional.pad(b_ih[:, :split], (0, width))
-        gates = torch.baddbmm(biases[:, None], x, functional.pad(w_ih[:, :split].mT, (0, width)))
-        new, gates = (it.unflatten(1, (length, examples)) for it in (new, gates))
-        reset, update, recalled = gates.chunk(3, dim=-1)
+        # Biases are the weights of one more input, which is always 1.
+        x = functional.pad(x.flatten(1, 2), (0, 1), value=1)
+        w_x = torch.cat([w_ih.mT, b_ih[:, None]], dim=1).roll(width, 2)
+        w_x = functional.pad(w_x, (0, width))
+        w_x[:, -1, width:] += b_hh
+        gates = (x @ w_x).unflatten(1, (length, examples))
         states = x.new_empty(users, length + 1, examples, width)
         states[:, 0] = start
 
-        series = gates, gates[..., :split], reset, update, recalled, new, states[:, 1:]
-        state, weights = start, w_hh.mT
-        for sums, r_and_z, r, z, hidden_n, n, following in _by_position(*series):
-            sums.baddbmm_(state, weights)
+        state, w_state = start, w_hh.mT
+        series = gates[..., width:], gates[..., width:-width], *gates.chunk(4, -1), states[:, 1:]
+        for sums, r_and_z, n, r, z, recalled, following in _by_position(*series):
+            sums.baddbmm_(state, w_state)
             r_and_z.sigmoid_()
-            n.addcmul_(r, hidden_n).tanh_()
+            n.addcmul_(r, recalled).tanh_()
             state = torch.lerp(n, state, z, out=following)
-        ctx.save_for_backward(x, w_ih, w_hh, gates, new, states)
+        ctx.save_for_backward(x, w_x, w_hh, gates, states)
         return states[:, 1:]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        x, w_ih, w_hh, gates, new, states = ctx.saved_tensors
-        (reset, update, recalled), before = gates.chunk(3, dim=-1), states[:, :-1]
-        width = new.shape[-1]
-        # At first, what a gradient of 1 at a position's state gives its gates' sums. The order is
-        # (the inputs' new, reset, update, the state's new), so each weight has three in a row.
-        errors = new.new_empty(*new.shape[:-1], 4, width)
-        of_new, of_reset, of_update, of_recalled = errors.unbind(-2)
-        torch.sub(before, new, out=of_update)
-        aten.sigmoid_backward.grad_input(of_update, update, grad_input=of_update)
-        torch.sub(update.new_ones(()), update, out=of_new)
-        aten.tanh_backward.grad_input(of_new, new, grad_input=of_new)
-        torch.mul(of_new, recalled, out=of_reset)
-        aten.sigmoid_backward.grad_input(of_reset, reset, grad_input=of_reset)
-        torch.mul(of_new, reset, out=of_recalled)
-        of_inputs, of_state = errors.flatten(-2)[..., :-width], errors.flatten(-2)[..., width:]
+        x, w_x, w_hh, gates, states = ctx.saved_tensors
+        before, width = states[:, :-1], states.shape[-1]
+        # Each sum's gradient takes the place of its gate, since fresh memory is slow to touch.
+        # At first, it is the gradient that a 1 at the position's state would give.
+        new, reset, update, recalled = gates.chunk(4, dim=-1)
+        kept = update.clone()
+        aten.sigmoid_backward.grad_input(torch.sub(before, new, out=update), kept, grad_input=update)
+        spare = 1 - kept
+        aten.tanh_backward.grad_input(spare, new, grad_input=new)
+        torch.mul(new, recalled, out=spare)
+        torch.mul(new, reset, out=recalled)
+        aten.sigmoid_backward.grad_input(spare, reset, grad_input=reset)
 
         carried = torch.zeros_like(states[:, 0])
-        series = gradients[0], errors, of_state, update
-        for arriving, error, state_error, z in _by_position(*series)[::-1]:
-            error.mul_(carried.add_(arriving)[:, :, None])
-            carried.mul_(z).baddbmm_(state_error, w_hh)
+        series = gradients[0], gates.unflatten(-1, (4, width)), gates[..., width:], kept
+        for arriving, errors, state_errors, z in _by_position(*series)[::-1]:
+            errors.mul_(carried.add_(arriving)[:, :, None])
+            carried.mul_(z).baddbmm_(state_errors, w_hh)
 
-        totals = errors.sum(dim=(1, 2)).flatten(1)
-        x_gradient = (of_inputs.flatten(1, 2) @ w_ih.roll(width, 1)).unflatten(1, new.shape[1:3])
-        w_ih_gradient = (x.mT @ of_inputs.flatten(1, 2)).roll(-width, 2).mT
-        w_hh_gradient = (before.flatten(1, 2).mT @ of_state.flatten(1, 2)).mT
-        b_ih_gradient, b_hh_gradient = totals[:, :-width].roll(-width, 1), totals[:, width:]
-        return x_gradient, carried, w_ih_gradient, w_hh_gradient, b_ih_gradient, b_hh_gradient
+        errors = gates.flatten(1, 2)
+        of_x = (w_x[:, :-1, :-width] @ errors[..., :-width].mT).mT.unflatten(1, gates.shape[1:3])
+        of_w_x = x.mT @ errors
+        of_w_hh = (before.flatten(1, 2).mT @ errors[..., width:]).mT
+        of_ih = of_w_x[..., :-width].roll(-width, 2)
+        return of_x, carried, of_ih[:, :-1].mT, of_w_hh, of_ih[:, -1], of_w_x[:, -1, width:]
 
 
 def _by_position(*tensors: Tensor) -> list[tuple[Tensor, ...]]:

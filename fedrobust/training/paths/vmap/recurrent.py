@@ -57,7 +57,9 @@ def _stack(
             directions.append(outputs)
             ends.append(end)
         x = torch.cat(directions, dim=-1) if options.bidirectional else directions[0]
-    return x.transpose(0, 1) if options.batch_first else x, *torch.stack(ends, dim=1)
+    # Contiguous, or a linear layer after it would take each example apart.
+    x = (x.transpose(0, 1) if options.batch_first else x).contiguous()
+    return x, *torch.stack(ends, dim=1)
 
 
 def _lstm_layer(
