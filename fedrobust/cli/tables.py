@@ -10,17 +10,19 @@ from rich.table import Table
 from rich.text import Text
 
 from fedrobust.data.split import TEST, TRAIN, VALIDATION
-from fedrobust.results.result import Outcome, errors_by_strategy
+from fedrobust.results.measures import ERROR, Measure, measure_of, measures_of
+from fedrobust.results.result import Outcome
 from fedrobust.results.rows import (
-    FAIRNESS,
-    Columns,
+    Statistics,
+    attacks_of,
     by_strategy,
-    error_columns,
+    fairness_rows,
     no_better_than_constant,
     site_rows,
     statistics_rows,
+    values_by_strategy,
 )
-from fedrobust.results.units import Unit
+from fedrobust.results.units import UNDEFINED
 from fedrobust.settings import FEW_USERS
 
 PADDING = 2
@@ -28,58 +30,72 @@ PADDING = 2
 
 def print_outcome(outcome: Outcome, folder: Path) -> None:
     first, console = outcome.results[0], Console()
-    unit, summary = Unit.of(first.summary), first.summary
+    summaries = [result.summary for result in outcome.results]
+    runs, (leading, *others) = by_strategy(summaries), measures_of(summaries)
     users = {
         split: set(first.users["user"][first.users["split"] == split].tolist())
         for split in (TRAIN, VALIDATION, TEST)
     }
+    has_few_users = len(users[TEST]) < FEW_USERS
+    width = console.width if console.is_terminal else math.inf
 
     def on(split: str) -> str:
         whose = "unseen users" if split == TEST else "validation users"
         within = users[split] & users[TRAIN]
         return f"on {len(users[split]):,} " + (f"users' {split} examples" if within else whose)
 
-    errors = error_columns(unit, len(users[TEST]))
-    tables = []
-    width = console.width if console.is_terminal else math.inf
-    if VALIDATION in summary:
-        columns = error_columns(unit, len(users[VALIDATION]))
-        tables.append(_statistics(outcome, f"{unit.name} {on(VALIDATION)}", columns, VALIDATION))
-    if len(users[TEST]) < FEW_USERS:
-        tables = _sites(outcome, f"{unit.name} {on(TEST)}", unit, width) + tables
-    else:
-        tables.append(_statistics(outcome, f"{unit.name} {on(TEST)}", errors))
-    for attack in summary.get("attacks", ()):
-        title = f"{unit.name} under {attack}"
-        tables.append(_statistics(outcome, title, errors, "attacks", attack))
-    if "fairness" in summary:
-        tables.append(_statistics(outcome, "fairness on test examples", FAIRNESS, "fairness"))
+    def over(split: str, measure: Measure, ending: str, *place: str) -> Table:
+        found = statistics_rows(runs, measure, len(users[split]), *place)
+        table = _statistics(outcome, f"{measure.unit.name} {ending}", found)
+        if UNDEFINED in found.headings:  # this further column would break the strategies' names
+            lines = [[name, *cells] for name, _, cells in found.rows]
+            _widen(table, _widths(["strategy", *found.headings], lines), width)
+        return table
+
+    def tested(measure: Measure) -> list[Table]:
+        if has_few_users:
+            return _sites(outcome, f"{measure.unit.name} {on(TEST)}", measure, width)
+        return [over(TEST, measure, on(TEST))]
+
+    tables = tested(leading)
+    if VALIDATION in first.summary:
+        validation = over(VALIDATION, leading, on(VALIDATION), VALIDATION)
+        tables = [*tables, validation] if has_few_users else [validation, *tables]
+    for measure in others:
+        tables += tested(measure)
+    for attack in attacks_of(summaries):
+        tables.append(
+            over(TEST, measure_of(summaries, ERROR), f"under {attack}", "attacks", attack)
+        )
+    if any("fairness" in summary for summary in summaries):
+        tables.append(_statistics(outcome, "fairness on test examples", fairness_rows(runs)))
     for table in tables:
         Console(width=max(console.width, table.min_width or 0)).print(table)
-    for line in no_better_than_constant(by_strategy(it.summary for it in outcome.results)):
+    for line in no_better_than_constant(runs):
         print(line)
     print(f"Wrote {folder}: report.html, histogram.png, summary.json, users.csv and the models")
 
 
-def _statistics(outcome: Outcome, title: str, columns: Columns, *place: str) -> Table:
-    """One row a strategy, of the statistics at this place in its runs' summaries."""
-    rows = statistics_rows(by_strategy(it.summary for it in outcome.results), columns, *place)
+def _statistics(outcome: Outcome, title: str, found: Statistics) -> Table:
     table, seeds = _empty(outcome, title), _seeds(outcome)
     table.add_column("strategy", overflow="fold")
-    for heading, _ in columns.values():
+    for heading in found.headings:
         table.add_column(heading, justify="right", no_wrap=True)
-    for name, count, cells in rows:
+    for name, count, cells in found.rows:
         table.add_row(Text(f"{name} ({count} of {seeds} seeds)" if count < seeds else name), *cells)
     for name, verdict in _failures(outcome):
         table.add_row(Text(name), verdict)
     return table
 
 
-def _sites(outcome: Outcome, title: str, unit: Unit, width: float) -> list[Table]:
+def _sites(outcome: Outcome, title: str, measure: Measure, width: float) -> list[Table]:
     """Sites by strategies, in as many tables as it takes to fit the terminal."""
     runs = by_strategy(it.summary for it in outcome.results)
-    head, rows = site_rows(runs, errors_by_strategy(outcome.results), unit)
-    widths = [max(map(cell_len, column)) + PADDING for column in zip(head, *rows, strict=True)]
+    head, sites, totals = site_rows(
+        runs, values_by_strategy(outcome.results, measure.name), measure
+    )
+    rows = sites + totals
+    widths = _widths(head, rows)
     groups: list[list[int]] = []
     for column in range(1, len(head)):
         if not groups or sum(widths[it] for it in (*groups[-1], column)) + PADDING > width:
@@ -88,18 +104,25 @@ def _sites(outcome: Outcome, title: str, unit: Unit, width: float) -> list[Table
     tables = []
     for group in groups:
         table = _empty(outcome, title)
-        needed = max(table.min_width or 0, sum(widths[it] for it in group) + PADDING)
-        table.min_width = int(min(needed, width))
+        _widen(table, [widths[it] for it in group], width)
         for column in group:
             table.add_column(
                 Text(head[column]), justify="right" if column else "left", overflow="fold"
             )
         for row in rows:
-            table.add_row(*(Text(row[it]) for it in group), end_section=row is rows[-3])
+            table.add_row(*(Text(row[it]) for it in group), end_section=row is sites[-1])
         tables.append(table)
     if failures := [f"{name}: {verdict}" for name, verdict in _failures(outcome)]:
         tables[-1].caption = Text("\n".join([str(tables[-1].caption or ""), *failures]).strip())
     return tables
+
+
+def _widths(head: list[str], rows: list[list[str]]) -> list[int]:
+    return [max(map(cell_len, column)) + PADDING for column in zip(head, *rows, strict=True)]
+
+
+def _widen(table: Table, widths: list[int], most: float) -> None:
+    table.min_width = int(min(max(table.min_width or 0, sum(widths) + PADDING), most))
 
 
 def _empty(outcome: Outcome, title: str) -> Table:

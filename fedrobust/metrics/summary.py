@@ -8,12 +8,7 @@ from numpy.typing import NDArray
 
 # Errors that differ by less than this share are equal: some were computed in float32.
 TOLERANCE = 1e-6
-HEADINGS = {
-    "mean_error": "mean",
-    "p10_error": "p10",
-    "p90_error": "p90",
-    "worst_decile_error": "worst 10%",
-}
+ERROR_KEYS = "mean_error", "p10_error", "p90_error", "worst_decile_error"
 
 
 class Described(Protocol):
@@ -32,7 +27,7 @@ def error_statistics(errors: NDArray[np.float64]) -> dict[str, float]:
     p10, p90 = np.percentile(ranked, [10, 90])
     worst_tenth = ranked[-math.ceil(len(errors) / 10) :]
     values = errors.mean(), p10, p90, worst_tenth.mean()
-    return dict(zip(HEADINGS, map(float, values), strict=True))
+    return dict(zip(ERROR_KEYS, map(float, values), strict=True))
 
 
 def metric_statistics(values: NDArray[np.float64], metric: Described) -> dict[str, Any]:

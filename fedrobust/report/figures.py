@@ -4,19 +4,22 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from fedrobust._util.plots import colour, corner_note, labelled, name_panel, panel_grid, shortened
-from fedrobust.metrics.summary import HEADINGS
+from fedrobust.metrics.summary import defined_statistics, percentiles
 from fedrobust.report.study import Study
 from fedrobust.report.tables import worst_users
-from fedrobust.results.histogram import histogram
+from fedrobust.results.histogram import histogram, is_wide, use_log_axis
+from fedrobust.results.measures import ERROR, Measure
+from fedrobust.results.rows import HEADINGS, is_baseline, undefined_note
+from fedrobust.results.units import HUGE
 
 MARKERS = "osD^v"
 MAX_DOTS = 2000
@@ -24,105 +27,118 @@ MAX_BINS = 8
 
 
 def histograms(study: Study) -> Figure:
-    """Each user's test error. Seeds are pooled."""
-    errors = {name: [run.errors for run in runs.values()] for name, runs in study.runs.items()}
-    return histogram(study.facts["dataset"], errors, study.unit)
+    values = {name: list(map(study.scores, runs.values())) for name, runs in study.runs.items()}
+    return histogram(study.facts["dataset"], values, study.leading)
 
 
-def quantiles(study: Study) -> Figure:
-    """Test error from the best-served user to the worst, and how far that is from the baseline."""
-    levels = np.arange(1, 100)
-    curves = {
-        name: np.mean([np.percentile(run.errors, levels) for run in runs.values()], axis=0)
-        for name, runs in study.runs.items()
-    }
+@np.errstate(invalid="ignore")
+def quantiles(study: Study) -> Figure | None:
+    levels, curves = np.arange(1, 100), {}
+    for name, runs in study.runs.items():
+        defined = [it[~np.isnan(it)] for it in map(study.scores, runs.values())]
+        if by_seed := [percentiles(it, levels) for it in defined if len(it)]:
+            curves[name] = np.mean(by_seed, axis=0)
+    if not curves:
+        return None
     figure, (absolute, relative) = _side_by_side(study)
-    for index, (name, curve) in enumerate(curves.items()):
-        absolute.plot(levels, study.unit.scale * curve, label=name, **_line(index))
-        relative.plot(levels, study.unit.scale * (curve - curves[study.baseline]), **_line(index))
+    for name, curve in curves.items():
+        style, gaps = (
+            _line(list(study.runs).index(name)),
+            curve - curves.get(study.baseline, np.nan),
+        )
+        absolute.plot(levels, study.unit.scale * curve, label=name, **style)
+        relative.plot(levels, study.unit.scale * gaps, **style)
     absolute.set(xlabel="percentile of test users", ylabel=study.unit.name)
     relative.set(xlabel="percentile of test users", ylabel=f"less {shortened(study.baseline, 30)}")
-    return _with_legend(figure)
+    return _noting_undefined(_with_legend(figure), study)
 
 
 def rounds(study: Study) -> Figure | None:
-    """Held-out error during training: of at most 100 users, unless --evaluate-every was given."""
     figure, panels = _side_by_side(study)
+    measure = study.leading
+    columns = {"mean": "mean", measure.tail: "p90" if measure.name == ERROR else "tail"}
     for index, (name, runs) in enumerate(study.runs.items()):
-        for panel, key in zip(panels, ("mean", "p90"), strict=True):
+        for panel, (key, stored) in zip(panels, columns.items(), strict=True):
             by_round = defaultdict(list)
             for run in runs.values():
                 for split in ("validation", "test"):
-                    column = run.history.get(f"{split}_{key}_error", np.empty(0))
+                    column = run.history.get(f"{split}_{stored}_{measure.name}", np.empty(0))
                     for row in np.flatnonzero(np.isfinite(column)):
                         by_round[row + 1].append(study.unit.scale * column[row])
                         panel.set(xlabel="round", ylabel=f"{key} {split} {study.unit.name}")
-            if points := sorted((number, np.mean(values)) for number, values in by_round.items()):
+            points = sorted((number, np.mean(values)) for number, values in by_round.items())
+            label = name if key == "mean" else ""
+            if list(by_round) == [1] and is_baseline(study.summary(name)):  # it has no rounds
+                panel.axhline(points[0][1], label=label, **_line(index) | {"linestyle": ":"})
+            elif points:
                 dots: Any = {"marker": "."} if len(points) < 30 else {}
-                label = name if key == "mean" else ""
                 panel.plot(*zip(*points, strict=True), label=label, **_line(index), **dots)
             panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     return _with_legend(figure) if panels[0].lines else None
 
 
-def tradeoff(study: Study) -> Figure:
-    """Lower left is better. Lines join one rule's values of a parameter."""
+def tradeoff(study: Study) -> Figure | None:
     figure, panels = _side_by_side(study)
-    for panel, key in zip(panels, ("p90_error", "worst_decile_error"), strict=True):
+    for panel, key in zip(panels, (study.leading.tail, "worst_decile"), strict=True):
         families = defaultdict(list)
-        for index, name in enumerate(study.runs):
-            x = study.unit.scale * study.values(name, "mean_error")
-            y = study.unit.scale * study.values(name, key)
+        for index, (name, runs) in enumerate(study.runs.items()):
+            both = np.array([study.statistic(runs.values(), it) for it in ("mean", key)])
+            x, y = study.unit.scale * both[:, ~np.isnan(both).any(axis=0)]
+            if not (len(x) and np.abs([x, y]).max() < HUGE):
+                continue
             spread = {"xerr": x.std(ddof=1), "yerr": y.std(ddof=1)} if len(x) > 1 else {}
             style: Any = {"color": colour(index), "elinewidth": 0.8, **spread}
             marker = MARKERS[index % len(MARKERS)]
-            label = name if key == "p90_error" else ""
+            label = name if panel is panels[0] else ""
             panel.errorbar(x.mean(), y.mean(), fmt=marker, label=label, **style)
             if last := re.fullmatch(r"(.*=)(-?\d*\.?\d+(e-?\d+)?)", name):
                 families[last[1]].append((float(last[2]), x.mean(), y.mean()))
         for points in families.values():
             panel.plot(*np.array(sorted(points)).T[1:], color="0.6", linewidth=0.8, zorder=0)
         panel.set(xlabel=f"mean {study.unit.name}", ylabel=f"{HEADINGS[key]} {study.unit.name}")
-    return _with_legend(figure)
+    return _noting_undefined(_with_legend(figure), study) if panels[0].lines else None
 
 
+@np.errstate(invalid="ignore")
 def gains(study: Study) -> Figure | None:
-    """A dot is a test user, who gains if it is below the line."""
-    names = [name for name in study.runs if name != study.baseline and study.pairs(name)]
+    pairs = {name: study.pairs(name) for name in study.runs if name != study.baseline}
+    scores = {name: study.paired_scores(theirs) for name, theirs in pairs.items() if theirs}
+    names = [name for name in scores if scores[name].size]
     if not names:
         return None
     figure, panels = panel_grid(len(names), min(len(names), 3), 2.3)
     for panel, name in zip(panels, names, strict=True):
-        errors = np.hstack([[base.errors, ours.errors] for base, ours in study.pairs(name)])
-        before, after = study.unit.scale * errors
+        before, after = study.unit.scale * scores[name]
         index = list(study.runs).index(name)
         _dots(panel, before, after - before, index)
         panel.axhline(0, color="0.15", linewidth=0.8)
         name_panel(panel, name, index, 84 // min(len(names), 3))
-        shares = f"{(after < before).mean():.0%} gain\n{(after > before).mean():.0%} lose"
-        corner_note(panel, shares)
-    return labelled(figure, f"{study.unit.name} under {shortened(study.baseline, 40)}", "change")
+        losses = study.leading.sign * (after - before)
+        corner_note(panel, f"{(losses < 0).mean():.0%} gain\n{(losses > 0).mean():.0%} lose")
+    labelled(figure, f"{study.unit.name} under {shortened(study.baseline, 40)}", "change")
+    return _noting_undefined(figure, study)
 
 
-def sizes(study: Study) -> Figure:
-    """Test error by a user's number of examples, in groups of about as many users each."""
+def sizes(study: Study) -> Figure | None:
     figure, panels = _side_by_side(study)
-    for index, name in enumerate(study.runs):
-        size, error = study.pooled(name, "sizes"), study.unit.scale * study.pooled(name, "errors")
+    for index, (name, runs) in enumerate(study.runs.items()):
+        size = np.concatenate([run.sizes for run in runs.values()])
+        values = study.unit.scale * np.concatenate(list(map(study.scores, runs.values())))
+        size, values = size[~np.isnan(values)], values[~np.isnan(values)]
+        if not len(values):
+            continue
         groups = _groups(size)
         middles = [np.median(size[group]) for group in groups]
-        means = [error[group].mean() for group in groups]
-        tails = [np.percentile(error[group], 90) for group in groups]
-        panels[0].plot(middles, means, ".", label=name, **_line(index))
-        panels[1].plot(middles, tails, ".", **_line(index))
-    for panel, key in zip(panels, ("mean", "p90"), strict=True):
+        found = [defined_statistics(values[it], study.leading.higher_is_better) for it in groups]
+        panels[0].plot(middles, [it["mean"] for it in found], ".", label=name, **_line(index))
+        panels[1].plot(middles, [it["tail"] for it in found], ".", **_line(index))
+    for panel, key in zip(panels, ("mean", study.leading.tail), strict=True):
         panel.set(xlabel="examples of a test user", ylabel=f"{key} {study.unit.name}")
         _log_if_wide(panel, study.first.sizes)
-    return _with_legend(figure)
+    return _noting_undefined(_with_legend(figure), study) if panels[0].lines else None
 
 
 def weights(study: Study) -> Figure | None:
-    """A dot is a training user's weight per round drawn, in the first seed; 1 is average."""
     names = [name for name, runs in study.runs.items() if all(it.weights for it in runs.values())]
     if not names:
         return None
@@ -141,7 +157,6 @@ def weights(study: Study) -> Figure | None:
 
 
 def images(study: Study) -> Figure | None:
-    """Some examples of each of the worst-served users."""
     worst = study.first.users[worst_users(study)].tolist()
     users = [user for user in worst if user in study.images]
     if not users:
@@ -157,16 +172,67 @@ def images(study: Study) -> Figure | None:
     return figure
 
 
-FIGURES: dict[str, tuple[str, Callable[[Study], Figure | None]]] = {
-    "histograms": ("Every user's error", histograms),
-    "quantiles": ("Error by quantile", quantiles),
-    "tradeoff": ("The mean against the tail", tradeoff),
-    "gains": ("Who gains and who loses", gains),
-    "rounds": ("Error by round", rounds),
-    "sizes": ("Error against user size", sizes),
-    "weights": ("Where the weight went", weights),
-    "images": ("The worst-served users' images", images),
+class Entry(NamedTuple):
+    """The title and the caption have blanks for `words_for` to fill."""
+
+    title: str
+    caption: str
+    draw: Callable[[Study], Figure | None]
+
+
+FIGURES = {
+    "histograms": Entry(
+        "Every user's {metric}", "Each user's test {metric}. Seeds are pooled.", histograms
+    ),
+    "quantiles": Entry(
+        "{Metric} by quantile",
+        "Test {metric} from the {first}-served user to the {last}, and how far that is from the "
+        "baseline.",
+        quantiles,
+    ),
+    "tradeoff": Entry(
+        "The mean against the tail",
+        "{corner} is better. Lines join one rule's values of a parameter.",
+        tradeoff,
+    ),
+    "gains": Entry(
+        "Who gains and who loses",
+        "A dot is a test user, who gains if it is {side} the line.",
+        gains,
+    ),
+    "rounds": Entry(
+        "{Metric} by round",
+        "Held-out {metric} during training: of at most 100 users, unless --evaluate-every was "
+        "given.",
+        rounds,
+    ),
+    "sizes": Entry(
+        "{Metric} against user size",
+        "Test {metric} by a user's number of examples, in groups of about as many users each.",
+        sizes,
+    ),
+    "weights": Entry(
+        "Where the weight went",
+        "A dot is a training user's weight per round drawn, in the first seed; 1 is average.",
+        weights,
+    ),
+    "images": Entry(
+        "The worst-served users' images", "Some examples of each of the worst-served users.", images
+    ),
 }
+
+
+def words_for(measure: Measure) -> dict[str, str]:
+    names = {"metric": measure.name, "Metric": "Error" if measure.name == ERROR else measure.name}
+    if measure.higher_is_better:
+        return names | {"first": "worst", "last": "best", "corner": "Upper right", "side": "above"}
+    return names | {"first": "best", "last": "worst", "corner": "Lower left", "side": "below"}
+
+
+def _noting_undefined(figure: Figure, study: Study) -> Figure:
+    if note := undefined_note(study.summaries, study.leading):
+        figure.suptitle(note, fontsize=9)
+    return figure
 
 
 def _side_by_side(study: Study) -> tuple[Figure, list[Axes]]:
@@ -196,10 +262,8 @@ def _groups(values: NDArray[Any]) -> list[NDArray[np.bool_]]:
 
 
 def _log_if_wide(panel: Axes, values: NDArray[Any]) -> None:
-    if values.max() > 30 * values.min():
-        panel.set_xscale("log")
-        panel.xaxis.set_major_formatter(LogFormatter())
-        panel.xaxis.set_minor_formatter("")
+    if is_wide(values):
+        use_log_axis(panel)
 
 
 def _line(index: int) -> dict[str, Any]:

@@ -16,8 +16,11 @@ from fedrobust._util.errors import reading
 from fedrobust._util.files import read_json
 from fedrobust.data.split import TEST
 from fedrobust.errors import InputError
+from fedrobust.metrics.summary import defined_statistics
 from fedrobust.results.checkpoint import require_format
 from fedrobust.results.csv_files import unescaped
+from fedrobust.results.measures import Measure, measures_of, metric_names
+from fedrobust.results.rows import is_baseline
 from fedrobust.results.units import Unit
 from fedrobust.settings import FEW_USERS
 
@@ -28,29 +31,34 @@ _PUBLIC_IMAGES = ("femnist", "mnist", "fashion-mnist", "generated-glyphs")
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """One run. `users`, `sizes` and `errors` cover its test users."""
+    """One run. `users`, `sizes` and each metric's `values` cover its test users."""
 
     summary: dict[str, Any]
     users: NDArray[np.str_]
     sizes: NDArray[np.int64]
-    errors: NDArray[np.float64]
+    values: Arrays
     history: Arrays
     weights: Arrays
 
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """`runs` goes by strategy and then by seed. `images` goes by user id."""
+    """`runs` goes by strategy and then by seed. `images` goes by user id.
+
+    `measures` are the metrics that all runs have, with the leading one first.
+    """
 
     runs: dict[str, dict[int, Record]]
     facts: dict[str, Any]
     failures: list[dict[str, Any]]
     images: dict[str, NDArray[np.uint8]]
+    measures: list[Measure]
 
     @cached_property
     def baseline(self) -> str:
-        """FedAvg if it is there, and else the first strategy."""
-        return next(iter(self._fedavgs or self.runs))
+        """FedAvg if it is there, and else the first strategy, or the first federated one."""
+        federated = [name for name in self.runs if not is_baseline(self.summary(name))]
+        return next(iter(self._fedavgs or federated or self.runs))
 
     @cached_property
     def _fedavgs(self) -> list[str]:
@@ -76,9 +84,13 @@ class Study:
     def first(self) -> Record:
         return next(iter(self.runs[self.baseline].values()))
 
-    @cached_property
+    @property
+    def leading(self) -> Measure:
+        return self.measures[0]
+
+    @property
     def unit(self) -> Unit:
-        return Unit.of(self.first.summary)
+        return self.leading.unit
 
     @cached_property
     def summaries(self) -> dict[str, list[dict[str, Any]]]:
@@ -91,8 +103,19 @@ class Study:
     def values(self, strategy: str, statistic: str) -> NDArray[np.float64]:
         return np.array([run.summary[statistic] for run in self.runs[strategy].values()])
 
-    def pooled(self, strategy: str, column: str) -> NDArray[Any]:
-        return np.concatenate([getattr(run, column) for run in self.runs[strategy].values()])
+    def scores(self, run: Record) -> NDArray[np.float64]:
+        """Return each test user's value of the leading metric."""
+        return run.values[self.leading.name]
+
+    def statistic(self, runs: Iterable[Record], key: str) -> NDArray[np.float64]:
+        """Return a statistic of the leading metric for each run, or NaN if no user has a value."""
+        higher_is_better = self.leading.higher_is_better
+        return np.array([defined_statistics(self.scores(it), higher_is_better)[key] for it in runs])
+
+    def paired_scores(self, pairs: Iterable[tuple[Record, Record]]) -> NDArray[np.float64]:
+        """Return a row for each side of the pairs, of the users who have a value on both."""
+        scores = np.hstack([[self.scores(base), self.scores(ours)] for base, ours in pairs])
+        return scores[:, ~np.isnan(scores).any(axis=0)]
 
     def pairs(self, strategy: str, baseline: str | None = None) -> list[tuple[Record, Record]]:
         """Return the baseline's and this strategy's runs on the same seed and test users."""
@@ -132,7 +155,9 @@ def read_study(folders: Sequence[Path]) -> Study:
                 runs[strategy if is_alone else name][record.summary["seed"]] = record
     failures = [failure for summary in summaries.values() for failure in summary["failed"]]
     models = ", ".join(dict.fromkeys(summary["model"] for summary in summaries.values()))
-    return Study(dict(runs), summaries[folders[0]] | {"model": models}, failures, images)
+    facts = summaries[folders[0]] | {"model": models}
+    measures = measures_of([run for summary in summaries.values() for run in summary["runs"]])
+    return Study(dict(runs), facts, failures, images, measures)
 
 
 def _rules(folder: Path) -> dict[str, dict[str, Any]]:
@@ -160,22 +185,27 @@ def _images(path: Path, dataset: str) -> dict[str, NDArray[np.uint8]]:
 
 def _records(folder: Path, runs: list[dict[str, Any]]) -> Iterable[Record]:
     rows: dict[tuple[str, int], list[list[str]]] = defaultdict(list)
-    path = folder / "users.csv"
+    path, head = folder / "users.csv", []
     if runs:
         with reading(path), path.open(encoding="utf-8", newline="") as file:
-            for strategy, seed, user, split, examples, _, error, *_ in csv.reader(file):
+            reader = csv.reader(file)
+            head = next(reader, [])[2:]
+            for strategy, seed, user, split, *cells in reader:
                 if split == TEST:
-                    rows[unescaped(strategy), int(seed)].append([unescaped(user), examples, error])
+                    rows[unescaped(strategy), int(seed)].append([unescaped(user), split, *cells])
     for run in runs:
-        strategy, seed = run["strategy"], run["seed"]
+        strategy, seed, metrics = run["strategy"], run["seed"], metric_names(run)
         if (strategy, seed) not in rows:
             raise InputError(f"{path} has no test users of {strategy}, seed {seed}")
-        users, sizes, errors = zip(*rows[strategy, seed], strict=True)
+        if missing := {"user", "examples", *metrics} - set(head):
+            raise InputError(f"{path} has no column {min(missing)}")
+        with reading(path):
+            columns = dict(zip(head, zip(*rows[strategy, seed], strict=True), strict=True))
+            users, sizes = np.array(columns["user"]), np.array(columns["examples"], int)
+            values = {name: _floats(columns[name]) for name in metrics}
         history = _numbers(folder / run["folder"] / "history.csv")
         weights = _numbers(folder / run["folder"] / "weights.csv")
-        scores = np.array(errors, float)
-        summary = run | {"worst_error": scores.max()}
-        yield Record(summary, np.array(users), np.array(sizes, int), scores, history, weights)
+        yield Record(run, users, sizes, values, history, weights)
 
 
 def _numbers(path: Path) -> Arrays:
@@ -184,6 +214,8 @@ def _numbers(path: Path) -> Arrays:
         return {}
     with reading(path), path.open(encoding="utf-8", newline="") as file:
         _, *columns = zip(*csv.reader(file), strict=True)
-        return {
-            name: np.array([cell or "nan" for cell in cells], float) for name, *cells in columns
-        }
+        return {name: _floats(cells) for name, *cells in columns}
+
+
+def _floats(cells: Iterable[str]) -> NDArray[np.float64]:
+    return np.array([cell or "nan" for cell in cells], float)

@@ -4,25 +4,27 @@ import re
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedrobust.metrics.summary import HEADINGS
-from fedrobust.report.differences import Difference, paired_difference
+from fedrobust.report.differences import paired_difference
 from fedrobust.report.study import Study
+from fedrobust.results.measures import ERROR, Measure, Summary, defined_mean, measure_of
 from fedrobust.results.rows import (
     CONSTANT,
-    FAIRNESS,
-    Columns,
+    HEADINGS,
+    Statistics,
+    attacks_of,
     constants,
-    error_columns,
+    fairness_rows,
+    is_constant,
     no_better_than_constant,
     site_rows,
     statistics_rows,
+    undefined_note,
 )
-from fedrobust.results.units import Unit
+from fedrobust.results.units import UNDEFINED, Unit
 
 WORST_USERS = 8
-COMPARED = {key: HEADINGS[key] for key in ("mean_error", "p90_error", "worst_decile_error")}
-COMPARED_AMONG_FEW = {"mean_error": "mean", "worst_error": "worst site"}
 _LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
     "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$",
@@ -65,6 +67,8 @@ class Table(NamedTuple):
 def warnings_of(study: Study) -> list[str]:
     """What a reader must know before the tables."""
     lines = no_better_than_constant(study.summaries)
+    if undefined := undefined_note(study.summaries, study.leading):
+        lines.append(undefined)
     for name, summaries in study.summaries.items():
         if caveat := next((it["caveat"] for it in summaries if "caveat" in it), None):
             lines.append(f"{name}: {caveat}")
@@ -73,112 +77,157 @@ def warnings_of(study: Study) -> list[str]:
 
 def leading_tables(study: Study) -> list[Table]:
     """The tables above the figures."""
-    tables = [sites_table(study)] if study.has_few_users else []
-    tables += [errors_table(study), differences_table(study), *assessment_tables(study)]
-    return [table for table in tables if table.rows]
+    leading, *others = study.measures
+    tables = [sites_table(study, leading)] if study.has_few_users else []
+    tables += [metric_table(study, leading), differences_table(study)]
+    tables += [(sites_table if study.has_few_users else metric_table)(study, it) for it in others]
+    return [table for table in [*tables, *assessment_tables(study)] if table.rows]
 
 
-def sites_table(study: Study) -> Table:
-    errors = {
-        name: [dict(zip(run.users.tolist(), run.errors, strict=True)) for run in runs.values()]
+def sites_table(study: Study, measure: Measure) -> Table:
+    values = {
+        name: [
+            dict(zip(run.users.tolist(), run.values[measure.name], strict=True))
+            for run in runs.values()
+        ]
         for name, runs in study.runs.items()
     }
     note = "With several seeds, the mean and standard deviation over those that tested the site."
-    head, rows = site_rows(study.summaries, errors, study.unit)
-    return Table(f"Test {study.unit.name} at each site", note, head, rows)
+    head, sites, totals = site_rows(study.summaries, values, measure)
+    title = f"Test {measure.unit.name} at each site"
+    return Table(title, note + _reading_note(study, measure), head, sites + totals)
 
 
-def errors_table(study: Study) -> Table:
+def metric_table(study: Study, measure: Measure) -> Table:
     note = (
         f"Over {len(study.first.users):,} test users, each counting once. With several seeds, "
         "the mean and standard deviation over seeds."
     )
-    columns = error_columns(study.unit, len(study.first.users))
-    return _statistics_table(study, f"Test {study.unit.name}", note, columns)
+    found = statistics_rows(study.summaries, measure, len(study.first.users))
+    return _table(f"Test {measure.unit.name}", note + _reading_note(study, measure), found)
 
 
 def assessment_tables(study: Study) -> list[Table]:
     """A table for each attack, and one for fairness between groups."""
     summaries = [summary for runs in study.summaries.values() for summary in runs]
-    columns, tables = error_columns(study.unit, len(study.first.users)), []
-    for attack in dict.fromkeys(name for it in summaries for name in it.get("attacks", ())):
-        title, note = f"Test {study.unit.name} under {attack}", "Every test example is attacked."
-        tables.append(_statistics_table(study, title, note, columns, "attacks", attack))
+    error, tables = measure_of([study.first.summary], ERROR), []
+    for attack in attacks_of(summaries):
+        title, note = f"Test {error.unit.name} under {attack}", "Every test example is attacked."
+        found = statistics_rows(study.summaries, error, len(study.first.users), "attacks", attack)
+        tables.append(_table(title, note, found))
     if any("fairness" in summary for summary in summaries):
         note = (
             "p% is the lowest group's rate of a predicted class over the highest group's, and the "
             "violation is their gap, for the worst class. A constant is perfectly fair, so read "
             "them beside the errors."
         )
-        title = "Fairness on test examples"
-        tables.append(_statistics_table(study, title, note, FAIRNESS, "fairness"))
+        tables.append(_table("Fairness on test examples", note, fairness_rows(study.summaries)))
     return tables
 
 
 def differences_table(study: Study) -> Table:
-    compared, rows = COMPARED_AMONG_FEW if study.has_few_users else COMPARED, []
-    max_seeds = 0
+    measure, rows, max_seeds = study.leading, [], 0
+    compared = {key: HEADINGS[key] for key in ("mean", measure.tail, "worst_decile")}
+    if study.has_few_users:
+        compared = {"mean": "mean", "worst": "worst site"}
     for name in study.runs:
         against = study.baseline_for(name)
         pairs = study.pairs(name, against)
         if name != study.baseline and pairs:
-            cells = []
-            for key in compared:
-                before, after = np.array([[run.summary[key] for run in it] for it in pairs]).T
-                cells.append(_cell(paired_difference(before, after), len(pairs), study.unit))
-            changes = np.concatenate([ours.errors - base.errors for base, ours in pairs])
-            shares = f"{(changes < 0).mean():.0%} / {(changes > 0).mean():.0%}"
+            cells = [
+                _cell(np.array([study.statistic(it, key) for it in pairs]), study.unit)
+                for key in compared
+            ]
+            before, after = measure.sign * study.paired_scores(pairs)
+            shares = UNDEFINED
+            if len(before):
+                shares = f"{(after < before).mean():.0%} / {(after > before).mean():.0%}"
             label = name if against == study.baseline else f"{name} (from {against})"
             rows.append([label, str(len(pairs)), *cells, shares])
             max_seeds = max(max_seeds, len(pairs))
-    note = "Negative is better. One seed cannot tell a difference from luck: run three or more."
+    note = "One seed cannot tell a difference from luck: run three or more."
     if max_seeds > 1:
         note = (
-            "Negative is better. Brackets hold paired 95% confidence intervals, by Student's t "
-            "over seeds, not corrected for the number of comparisons; a difference whose interval "
-            "includes zero is within noise. A row with one seed has no interval."
+            "Brackets hold paired 95% confidence intervals, by Student's t over seeds, not "
+            "corrected for the number of comparisons; a difference whose interval includes zero "
+            "is within noise. A row with one seed has no interval."
         )
+    note = f"{'Positive' if measure.higher_is_better else 'Negative'} is better. {note}"
+    title = f"Difference from {study.baseline}"
+    if len(study.measures) > 1:
+        title += f": {study.unit.name}"
     head = ["strategy", "seeds", *compared.values(), "users better / worse"]
-    return Table(f"Difference from {study.baseline}", note + _constant_note(study), head, rows)
+    return Table(title, note + _constant_note(study), head, rows)
 
 
 def worst_users(study: Study) -> list[int]:
     """Return the positions of the baseline's worst-served test users, in its first seed."""
-    return np.argsort(-study.first.errors, kind="stable")[:WORST_USERS].tolist()
+    return study.leading.worst_first(study.scores(study.first))[:WORST_USERS].tolist()
 
 
-def worst_users_table(study: Study) -> Table:
+def worst_users_table(study: Study) -> Table | None:
     first, worst = study.first, worst_users(study)
+    if not worst:
+        return None
     rows = [["examples", *(f"{size:,}" for size in first.sizes[worst])]]
     for name in study.runs:
         for base, run in study.pairs(name):
             if base is first:
-                rows.append([name, *(study.unit(error) for error in run.errors[worst])])
-    if by_site := (first.summary.get("constant") or {}).get("errors"):
+                rows.append([name, *map(study.unit, study.scores(run)[worst])])
+    if _constant_scores(study) and (
+        by_site := study.leading.of_constant(first.summary["constant"])
+    ):
         rows.append([CONSTANT, *(study.unit(by_site[user]) for user in first.users[worst])])
     note = f"The test users whom {study.baseline} serves worst in seed {first.summary['seed']}."
     title = f"The worst-served users: {study.unit.name}"
     return Table(title, note + _constant_note(study), ["user", *first.users[worst].tolist()], rows)
 
 
-def _statistics_table(study: Study, title: str, note: str, columns: Columns, *place: str) -> Table:
-    rows = statistics_rows(study.summaries, columns, *place)
-    head = ["strategy", "seeds", *(heading for heading, _ in columns.values())]
-    return Table(title, note, head, [[name, str(seeds), *cells] for name, seeds, cells in rows])
+def _table(title: str, note: str, found: Statistics) -> Table:
+    rows = [[name, str(seeds), *cells] for name, seeds, cells in found.rows]
+    return Table(title, note, ["strategy", "seeds", *found.headings], rows)
+
+
+def _reading_note(study: Study, measure: Measure) -> str:
+    note = ""
+    if measure.name != ERROR:
+        note = f" {'Higher' if measure.higher_is_better else 'Lower'} is better."
+    if undefined_note(study.summaries, measure):
+        note += " Users for whom it is undefined are counted, and left out of the statistics."
+    return note
+
+
+def _constant_scores(study: Study) -> list[Summary]:
+    """Those beside the baseline's runs, unless the constant is one of the strategies."""
+    runs = {
+        name: summaries
+        for name, summaries in study.summaries.items()
+        if name == study.baseline or is_constant(summaries[0])
+    }
+    return constants(runs).get(CONSTANT, []) if study.first.summary.get("constant") else []
 
 
 def _constant_note(study: Study) -> str:
-    found = constants({study.baseline: study.summaries[study.baseline]})
+    found = [it for it in map(study.leading.statistics, _constant_scores(study)) if it]
     if not found:
         return ""
-    mean = np.mean([it["mean_error"] for it in found[CONSTANT]])
+    mean = defined_mean(it["mean"] for it in found)
     return f" Over all test users, a {CONSTANT}'s {study.unit.name} is {study.unit(mean)}."
 
 
-def _cell(difference: Difference, seeds: int, unit: Unit) -> str:
+def _cell(pairs: NDArray[np.float64], unit: Unit) -> str:
+    """`pairs` has the baseline's statistic and this strategy's, in a row for each seed."""
+    defined = pairs[~np.isnan(pairs).any(axis=1)]
+    if not len(defined):
+        return UNDEFINED
+    if np.isinf(defined).any():
+        return "not finite"
+    difference = paired_difference(*defined.T)
     estimate = unit(difference.estimate, "+")
+    if len(defined) < len(pairs):
+        estimate += f" (in {len(defined)} of {len(pairs)})"
     if difference.interval is None:
-        return estimate if seeds == 1 else f"{estimate} (too few seeds to tell)"
+        return estimate if len(pairs) == 1 else f"{estimate} (too few seeds to tell)"
     low, high = difference.interval
     text = f"{estimate} [{unit(low, '+')}, {unit(high, '+')}]"
     return text if difference.is_real else f"{text} within noise"

@@ -1,4 +1,4 @@
-"""Finished runs as a notebook shows them: their table and their histogram."""
+"""Finished runs as a notebook shows them: their tables and their histogram."""
 
 import base64
 from collections.abc import Sequence
@@ -8,43 +8,54 @@ import numpy as np
 from matplotlib import rc_context
 
 from fedrobust._util.plots import STYLE, rendered
+from fedrobust.data.federation import TEST
 from fedrobust.results import rows
 from fedrobust.results.checkpoint import Failure
 from fedrobust.results.histogram import MAX_STRATEGIES_DRAWN, histogram
-from fedrobust.results.units import Unit
+from fedrobust.results.measures import ERROR, Measure, measures_of
 from fedrobust.settings import FEW_USERS
 
 
 @rc_context(STYLE)
-def as_html(
-    summaries: Sequence[rows.Summary], errors: rows.Errors, failures: Sequence[Failure]
-) -> str:
-    runs = rows.by_strategy(summaries)
-    unit, dataset = Unit.of(summaries[0]), summaries[0]["dataset"]
-    users = len(next(iter(errors.values()))[0])
-    if users < FEW_USERS:
-        head, lines = rows.site_rows(runs, errors, unit)
-    else:
-        columns = rows.error_columns(unit, users)
-        head = ["strategy", *(heading for heading, _ in columns.values())]
-        lines = [[name, *cells] for name, _, cells in rows.statistics_rows(runs, columns)]
+def as_html(results: Sequence[rows.Finished], failures: Sequence[Failure]) -> str:
+    summaries = [result.summary for result in results]
+    runs, (leading, *others) = rows.by_strategy(summaries), measures_of(summaries)
     notes = rows.no_better_than_constant(runs)
     notes += [f"{strategy}, seed {seed}, failed: {error}" for strategy, seed, error in failures]
+    values = rows.values_by_strategy(results, leading.name)
     drawn = {
-        name: [np.array(list(run.values())) for run in errors[name]]
-        for name in list(errors)[:MAX_STRATEGIES_DRAWN]
+        name: [np.array(list(run.values())) for run in values[name]]
+        for name in list(values)[:MAX_STRATEGIES_DRAWN]
     }
-    picture = base64.b64encode(rendered(histogram(dataset, drawn, unit), "png")).decode()
+    figure = histogram(summaries[0]["dataset"], drawn, leading)
+    picture = base64.b64encode(rendered(figure, "png")).decode()
+    about = "Errors" if leading.name == ERROR else escape(leading.name)
     return "\n".join(
         [
-            f"<table><caption>{escape(dataset)}: test {unit.name}</caption>",
-            _row("th", head),
-            *(_row("td", line) for line in lines),
-            "</table>",
+            *_table(results, leading),
             *(f"<p>{escape(note)}</p>" for note in notes),
-            f'<img alt="Errors by user" width="720" src="data:image/png;base64,{picture}">',
+            f'<img alt="{about} by user" width="720" src="data:image/png;base64,{picture}">',
+            *(line for measure in others for line in _table(results, measure)),
         ]
     )
+
+
+def _table(results: Sequence[rows.Finished], measure: Measure) -> list[str]:
+    runs = rows.by_strategy(result.summary for result in results)
+    users = int((results[0].users["split"] == TEST).sum())
+    if users < FEW_USERS:
+        sites = rows.site_rows(runs, rows.values_by_strategy(results, measure.name), measure)
+        head, lines = sites.head, sites.rows + sites.totals
+    else:
+        headings, found = rows.statistics_rows(runs, measure, users)
+        head, lines = ["strategy", *headings], [[name, *cells] for name, _, cells in found]
+    caption = f"{results[0].summary['dataset']}: test {measure.unit.name}"
+    return [
+        f"<table><caption>{escape(caption)}</caption>",
+        _row("th", head),
+        *(_row("td", line) for line in lines),
+        "</table>",
+    ]
 
 
 def _row(tag: str, cells: Sequence[str]) -> str:

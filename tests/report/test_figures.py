@@ -125,7 +125,7 @@ def test_the_worst_users_images_stand_side_by_side_under_their_ids(study):
     for panel in panels:
         left, right = images[panel.get_ylabel()][:, 0]
         assert np.array_equal(panel.images[0].get_array(), np.hstack([left, right]))
-    errors = dict(zip(study.first.users, study.first.errors, strict=True))
+    errors = dict(zip(study.first.users, study.first.values["error"], strict=True))
     shown = [errors[panel.get_ylabel()] for panel in panels]
     assert shown == sorted(errors.values(), reverse=True)[: len(shown)]
     assert figures.images(study) is None
