@@ -69,7 +69,7 @@ def rounds(study: Study) -> Figure | None:
             points = sorted((number, np.mean(values)) for number, values in by_round.items())
             label = name if key == "mean" else ""
             if list(by_round) == [1] and is_baseline(study.summary(name)):  # it has no rounds
-                panel.axhline(points[0][1], label=label, **_line(index) | {"linestyle": ":"})
+                panel.axhline(points[0][1], label=label, color=colour(index), linestyle=":")
             elif points:
                 dots: Any = {"marker": "."} if len(points) < 30 else {}
                 panel.plot(*zip(*points, strict=True), label=label, **_line(index), **dots)

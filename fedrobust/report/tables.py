@@ -173,7 +173,7 @@ def worst_users_table(study: Study) -> Table | None:
     for name in study.runs:
         for base, run in study.pairs(name):
             if base is first:
-                rows.append([name, *map(study.unit, study.scores(run)[worst])])
+                rows.append([name, *(study.unit(it) for it in study.scores(run)[worst])])
     if _constant_scores(study) and (
         by_site := study.leading.of_constant(first.summary["constant"])
     ):
