@@ -7,5 +7,6 @@
 - a format of arrays or images: list its suffix in `array_files.OPTIONS`, and call its reader from
   `read_examples` there; `find_shards` finds such files in a folder. A reader ends in
   `Federation.from_arrays`, as `readers.read_npz` does.
-- a named set in one of those formats: give its address and checksums in `named.PUBLISHED`.
+- a named set in one of those formats: give its address and checksums in `named.PUBLISHED`, and
+  its kind in `locating._named`.
 """

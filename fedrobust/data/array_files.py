@@ -73,7 +73,7 @@ def read_examples(
     """Read these files, or without any the named set."""
     suffix = paths[0].suffix.lower() if paths else ""
     hint = "; a table in JSON has one object a row" if suffix == ".json" else ""
-    require_options(name, layout, OPTIONS.get(suffix, ()), hint)
+    require_options(name, layout, OPTIONS.get(suffix, ("task",)), hint)
     if not paths:
         if name == "femnist":
             return named.load_femnist()

@@ -6,6 +6,7 @@ run a user's script again.
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -35,7 +36,7 @@ def decode_files(paths: Sequence[Path], side: int | None) -> NDArray[np.uint8]:
         pictures = Pictures(len(paths), paths[0], side)
         work = len(paths) * (BYTES_PER_OPENING + paths[0].stat().st_size)
     processes = min(os.cpu_count() or 1, MAX_PROCESSES) if work >= MIN_BYTES_FOR_HELPERS else 1
-    step = min(1 + BYTES_PER_BATCH // pictures.bytes_each, MAX_FILES_PER_BATCH)
+    step = min(1 + BYTES_PER_BATCH // pictures.pixels[0].size, MAX_FILES_PER_BATCH)
     batches = [paths[first : first + step] for first in range(0, len(paths), step)]
     with ExitStack() as stack, progress_bar(MofNCompleteColumn()) as bar:
         progress = bar.add_task("Decoding images", total=len(paths))
@@ -44,22 +45,30 @@ def decode_files(paths: Sequence[Path], side: int | None) -> NDArray[np.uint8]:
             for turn in range(1, processes)
         }
         for number, batch in enumerate(batches):
-            helper, size = helpers.get(number % processes), len(batch) * pictures.bytes_each
-            content = helper.read(size) if helper else b""
+            helper = helpers.get(number % processes)
+            pixels = _received(helper, len(batch), pictures) if helper else None
             # A helper stops at a bad file, whose error is then raised here.
-            if len(content) < size:
-                content = _decoded(pictures, batch)
-            pictures.put(slice(number * step, (number + 1) * step), content)
+            if pixels is None:
+                pixels = _decoded(pictures, batch)
+            pictures.put(slice(number * step, (number + 1) * step), pixels)
             bar.advance(progress, len(batch))
     return pictures.pixels
 
 
-def _decoded(pictures: Pictures, paths: Sequence[Path]) -> bytes:
-    contents = []
+def _decoded(pictures: Pictures, paths: Sequence[Path]) -> NDArray[np.uint8]:
+    decoded = []
     for path in paths:
         with reading(path):
-            contents.append(pictures.decode(path))
-    return b"".join(contents)
+            decoded.append(pictures.decode(path))
+    return pictures.stacked(decoded)
+
+
+def _received(helper: IO[bytes], count: int, pictures: Pictures) -> NDArray[np.uint8] | None:
+    """A batch comes as its number of channels, and then its pixels."""
+    channels = int.from_bytes(helper.read(1))
+    shape = (count, channels, *pictures.pixels.shape[2:])
+    pixels = np.frombuffer(helper.read(math.prod(shape)), np.uint8)
+    return pixels.reshape(shape) if channels and len(pixels) == math.prod(shape) else None
 
 
 @contextmanager
@@ -87,7 +96,8 @@ def _help() -> None:
     first, side, batches = json.load(sys.stdin)
     pictures = Pictures(1, Path(first), side)
     for batch in batches:
-        sys.stdout.buffer.write(_decoded(pictures, [Path(path) for path in batch]))
+        pixels = _decoded(pictures, [Path(path) for path in batch])
+        sys.stdout.buffer.write(bytes([pixels.shape[1]]) + pixels.tobytes())
         sys.stdout.buffer.flush()
 
 

@@ -25,10 +25,8 @@ SUFFIXES = (
 LAYOUTS = "CLASS/ or USER/CLASS/, perhaps under train/, val/ and test/"
 # Splits, users and classes, and the folders that an archive wraps them in.
 MAX_DEPTH = 5
-_STRAY = re.compile(
-    r"\.|(__MACOSX|@eaDir|Thumbs\.db|desktop\.ini|Icon\r|(README|LICEN[CS]E)(\.\w+)?)$",
-    re.IGNORECASE,
-)
+_STRAY = re.compile(r"\.|(__MACOSX|@eaDir|Thumbs\.db|desktop\.ini|Icon\r)$", re.IGNORECASE)
+_ABOUT = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
 
 
 class Folder(NamedTuple):
@@ -77,8 +75,8 @@ def _walk(path: Path, levels: tuple[str, ...] = ()) -> Iterator[Folder]:
         entries = sorted((it.name, it.is_dir()) for it in scan if not _STRAY.match(it.name))
     files = [name for name, is_folder in entries if not is_folder]
     pictures = [path / name for name in files if name.lower().endswith(SUFFIXES)]
-    others = [path / name for name in files if not name.lower().endswith(SUFFIXES)]
-    yield Folder(levels, pictures, others)
+    others = [name for name in files if not name.lower().endswith(SUFFIXES)]
+    yield Folder(levels, pictures, [path / name for name in others if not _ABOUT.match(name)])
     for name, is_folder in entries:
         if is_folder and len(levels) < MAX_DEPTH:
             # macOS stores accents apart from their letters.

@@ -71,7 +71,10 @@ class Partition:
 
     def owners(self, targets: NDArray[Any]) -> Indices:
         if self._users > len(targets):
-            raise InputError(f"{len(targets):,} examples cannot make {self._users:,} users")
+            raise InputError(
+                f"{len(targets):,} examples cannot make {self._users:,} users; "
+                "ask for fewer, as in --partition dirichlet:users=N"
+            )
         random = generator(self._seed, Purpose.PARTITION)
         owners = self._deal(as_classes(targets), random)
         # Users who got nothing take an example from those who have more than one.

@@ -24,16 +24,14 @@ class Pictures:
 
     def __init__(self, count: int, first: Any, side: int | None = None) -> None:
         self._first, self._side = first, side
-        with _opened(first) as picture:
-            width, height = (side, side) if side else picture.size
-            channels = 1 if picture.mode in GREY_MODES else 3
-            require_size(count, count * channels * height * width)
-        self._size = width, height = self._upright(first).size
-        self.bytes_each = 3 * width * height
-        self.pixels = np.empty((count, *self._batch(self.decode(first)).shape[1:]), np.uint8)
+        picture = _opened(first)
+        width, height = (side, side) if side else picture.size
+        channels = 1 if picture.mode in GREY_MODES else 3
+        require_size(count, count * channels * height * width)
+        self._size = self._upright(first).size
+        self.pixels = np.empty((count, *self.stacked([self.decode(first)]).shape[1:]), np.uint8)
 
-    def decode(self, source: Any) -> bytes:
-        """Return a picture's pixels as RGB."""
+    def decode(self, source: Any) -> Image.Image:
         picture = self._upright(source)
         if picture.size != self._size:
             other = self._first if isinstance(self._first, Path) else "another"
@@ -42,43 +40,40 @@ class Pictures:
                 f"{other} is {self._size[0]}x{self._size[1]}; "
                 "--image-size N (image_size=N) resizes and crops them all"
             )
-        return (picture if picture.mode == "RGB" else picture.convert("RGB")).tobytes()
+        return picture
 
-    def put(self, places: Indices | slice, decoded: bytes) -> None:
-        """Store pictures, given one after another."""
-        batch = self._batch(decoded)
+    def stacked(self, decoded: list[Image.Image]) -> NDArray[np.uint8]:
+        """Return a batch, which has one channel unless it shows colour."""
+        if any(picture.mode == "RGB" for picture in decoded):
+            decoded = [it if it.mode == "RGB" else it.convert("RGB") for it in decoded]
+        width, height = self._size
+        content = np.frombuffer(b"".join(picture.tobytes() for picture in decoded), np.uint8)
+        batch = np.moveaxis(content.reshape(len(decoded), height, width, -1), -1, 1)
+        return batch[:, :1] if (batch[:, 1:] == batch[:, :1]).all() else batch
+
+    def put(self, places: Indices | slice, batch: NDArray[np.uint8]) -> None:
         if batch.shape[1] > self.pixels.shape[1]:
             require_size(len(self.pixels), 3 * self.pixels.size)
             self.pixels = self.pixels.repeat(3, axis=1)
         self.pixels[places] = batch
 
-    def _batch(self, decoded: bytes) -> NDArray[np.uint8]:
-        width, height = self._size
-        rgb = np.frombuffer(decoded, np.uint8).reshape(-1, height, width, 3)
-        batch = np.ascontiguousarray(np.moveaxis(rgb, -1, 1))
-        return batch[:, :1] if (batch[:, 1:] == batch[:, :1]).all() else batch
-
     def _upright(self, source: Any) -> Image.Image:
-        with _opened(source) as opened:
-            if self._side:
-                # A JPEG decodes much faster at a fraction of its size.
-                opened.draft(None, (2 * self._side, 2 * self._side))
-            picture = _loaded(opened)
-        if self._side:
-            return ImageOps.fit(picture, (self._side, self._side), Image.Resampling.BICUBIC)
-        return picture
+        picture, side = _opened(source), self._side
+        if not side:
+            return _loaded(picture)
+        picture.draft(None, (2 * side, 2 * side))  # a JPEG decodes much faster at a smaller size
+        return ImageOps.fit(_loaded(picture), (side, side), Image.Resampling.BICUBIC)
 
 
 def _opened(source: Any) -> Image.Image:
-    if not isinstance(source, Path):
-        content = source.get("bytes") if isinstance(source, dict) else source
-        if not content:
-            raise InputError(
-                "an image has no `bytes`; the file must hold the images, not their paths"
-            )
-        source = io.BytesIO(content)
+    content: bytes | None
+    if isinstance(source, Path):
+        # Given a path, Pillow maps a plain TIFF into memory, and garbles one that is turned.
+        content = source.read_bytes()
+    elif not (content := source.get("bytes") if isinstance(source, dict) else source):
+        raise InputError("an image has no `bytes`; the file must hold the images, not their paths")
     try:
-        return Image.open(source, formats=FORMATS)
+        return Image.open(io.BytesIO(content), formats=FORMATS)
     except UnidentifiedImageError:
         raise InputError(f"an image is damaged, or none of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError as error:
@@ -93,7 +88,9 @@ def _loaded(picture: Image.Image) -> Image.Image:
     if picture.format != "MPO" and getattr(picture, "is_animated", False):
         raise InputError("an image has several frames or pages; save each as an image of its own")
     try:
-        ImageOps.exif_transpose(picture, in_place=True)
+        picture.load()
+        if "exif" in picture.info:
+            ImageOps.exif_transpose(picture, in_place=True)
     except (OSError, SyntaxError) as error:  # Pillow's error for a broken chunk
         raise InputError(f"an image is damaged or cut short ({first_line(error)})") from None
     if picture.has_transparency_data:

@@ -187,7 +187,8 @@ def _images(
                     if wanted.any():
                         cells = batch.filter(wanted)[column].to_pylist()
                         pictures = pictures or Pictures(len(rows), cells[0], side)
-                        pictures.put(its_places[wanted], b"".join(map(pictures.decode, cells)))
+                        decoded = [pictures.decode(cell) for cell in cells]
+                        pictures.put(its_places[wanted], pictures.stacked(decoded))
                     done += len(batch)
                     bar.update(progress, completed=done)
     if pictures is None:

@@ -68,14 +68,14 @@ def test_without_users_images_are_dealt_and_numbered_classes_keep_their_number()
 
 
 def test_stray_files_are_skipped_and_what_might_be_data_is_reported(capsys):
-    save_all("cat/a.PNG", "cat/b.Bmp", "dog/c.tiff", "preview.png", "dog/.checkpoints/c.png")
+    save_all("cat/a.PNG", "cat/b.Bmp", "license/c.tiff", "preview.png", "cat/.checkpoints/c.png")
     strays = (".DS_Store", "cat/Thumbs.db", "cat/._a.png", "__MACOSX/cat/a.png", "cat/README.md")
-    for name in (*strays, "dog/d.heic", "classes.json", "labels.csv"):
+    for name in (*strays, "cat/d.heic", "classes.json", "labels.csv"):
         Path("set", name).parent.mkdir(parents=True, exist_ok=True)
         Path("set", name).write_text("{}")
     assert numbers(fr.load("set", partition=ONE_USER)) == [0, 1, 2]
     said = capsys.readouterr().err
-    assert all(fact in said for fact in ("preview.png", "d.heic", "0 cat, 1 dog"))
+    assert all(fact in said for fact in ("preview.png", "d.heic", "0 cat, 1 license"))
     assert said.count("Left out 1 ") == 2
 
 
@@ -102,11 +102,12 @@ def test_a_layout_that_could_be_misread_is_refused(names, message):
         fr.load("set", partition=ONE_USER)
 
 
-def test_a_photo_is_turned_as_its_camera_says_and_grey_has_one_channel():
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
+def test_a_photo_is_turned_as_its_camera_says_and_grey_has_one_channel(suffix):
     exif = Image.Exif()
     exif[0x0112] = 6  # stored a quarter turn anticlockwise
     grey = PIXELS[0, ..., 0]
-    save("a/a.png", np.rot90(grey), exif=exif)
+    save(f"a/a.{suffix}", np.rot90(grey), exif=exif, lossless=True)
     save("b/b.png", np.dstack([grey] * 3))
     assert np.array_equal(fr.load("set", partition=ONE_USER).features, [[grey], [grey]])
 

@@ -81,8 +81,9 @@ def as_flamby_does(folder):
     return inputs[in_place].to_numpy(np.float32), rows[13].to_numpy() > 0, list(map(len, frames))
 
 
-@given(st.text())
-def test_the_alphabet_is_printable_ascii_and_newline_and_one_token_for_the_rest(text):
+@given(st.lists(st.integers(0, 130) | st.integers(0, 0x10FFFF)))
+def test_the_alphabet_is_printable_ascii_and_newline_and_one_token_for_the_rest(codes):
+    text = "".join(map(chr, codes))
     kept = "".join(it if " " <= it <= "~" or it == "\n" else "\ufffd" for it in text)
     assert decode(encode(text)) == kept
     assert len(set(ALPHABET)) == 97

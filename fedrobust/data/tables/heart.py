@@ -46,7 +46,7 @@ def _complete_rows(path: Path, layout: Layout) -> pa.Table:
     complete = ~np.isnan([it for name, it in columns.items() if name not in DROPPED]).any(axis=0)
     columns[TARGET] = np.sign(columns[TARGET])  # 1 to 4 are degrees of disease
     hospital = path.name.split(".")[-2]
-    return pa.table({**columns, HOSPITAL: [hospital] * len(complete)}).filter(complete)
+    return pa.table({**columns, HOSPITAL: [hospital] * complete.size}).filter(complete)
 
 
 def _dummy_coded(data: Federation) -> Federation:

@@ -193,7 +193,7 @@ def _federation(
         notices.print(f"Users from {origin} ({', '.join(ids[present][:3])}); {goal}")
     if left_out := len(labels) - len(rows):
         notices.print(f"Left out {left_out:,} rows whose target is not a number", style="yellow")
-    typed = labels[rows].astype(LABEL_TYPES[task])
+    typed: NDArray[Any] = labels[rows].astype(LABEL_TYPES[task])
     data = Federation(features, typed, ids[present], offsets, name, schema, groups, splits)
     return replace(data, given_rows=np.flatnonzero(usable)[rows])
 
