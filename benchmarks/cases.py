@@ -17,7 +17,7 @@ from fedrobust.data.federation import Federation, Indices
 from fedrobust.data.scaling import PIXELS, ScalingKind, fit_scaling, take_totals
 from fedrobust.data.split import TEST, TRAIN, split_users
 from fedrobust.models.building import build_model
-from fedrobust.settings import MODELS, Settings
+from fedrobust.settings import PAPER_MODELS, Settings
 
 CHECKED_USERS = 60
 
@@ -54,7 +54,7 @@ class Case:
         )
 
     def network(self) -> nn.Module:
-        if self.model in MODELS:
+        if self.model in PAPER_MODELS:
             return build_model(self.model, (1, 28, 28), 62, seed=0)
         torch.manual_seed(0)
         return NETS[self.model]()
@@ -75,7 +75,7 @@ SUITES = {
     "stock": [Case(), Case(strategy=STOCK), Case("linear"), Case("linear", strategy=STOCK)],
     "wide": [
         case
-        for model in MODELS
+        for model in PAPER_MODELS
         for case in (
             Case(model, users=10, rounds=20),
             Case(model),

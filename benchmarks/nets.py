@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-CLASSES = 62
+from fedrobust.models import networks
+from fedrobust.models.networks import Norm, group_norm
 
-Norm = Callable[[int], nn.Module]
+SHAPE, CLASSES = (1, 28, 28), 62
 
 
 class LeNet(nn.Module):
@@ -47,20 +48,14 @@ def tanh_mlp() -> nn.Module:
     )
 
 
-def dropout_cnn(channels: int = 1, side: int = 28, classes: int = CLASSES) -> nn.Module:
+def dropout_cnn() -> nn.Module:
     """The EMNIST network of Reddi et al., Adaptive Federated Optimization."""
-    pooled_side = (side - 4) // 2
-    return nn.Sequential(
-        nn.Conv2d(channels, 32, 3), nn.ReLU(),
-        nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25),
-        nn.Flatten(), nn.Linear(64 * pooled_side**2, 128), nn.ReLU(), nn.Dropout(0.5),
-        nn.Linear(128, classes),
-    )  # fmt: skip
+    return networks.cifar_cnn(SHAPE, CLASSES)
 
 
 def cifar_cnn() -> nn.Module:
     """The network of pfl's CIFAR-10 benchmark."""
-    return dropout_cnn(channels=3, side=32, classes=10)
+    return networks.cifar_cnn((3, 32, 32), 10)
 
 
 def leaf_cnn() -> nn.Module:
@@ -80,37 +75,8 @@ def batchnorm_cnn() -> nn.Module:
     )  # fmt: skip
 
 
-class ResidualBlock(nn.Module):
-    """A block that widens its input also halves its side."""
-
-    def __init__(self, inputs: int, outputs: int, norm: Norm) -> None:
-        super().__init__()
-        stride = 1 if inputs == outputs else 2
-        self.branch = nn.Sequential(
-            nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), norm(outputs), nn.ReLU(),
-            nn.Conv2d(outputs, outputs, 3, padding=1, bias=False), norm(outputs),
-        )  # fmt: skip
-        self.shortcut: nn.Module = nn.Identity()
-        if inputs != outputs:
-            projection = nn.Conv2d(inputs, outputs, 1, stride, bias=False)
-            self.shortcut = nn.Sequential(projection, norm(outputs))
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.relu(self.branch(x) + self.shortcut(x))
-
-
 def resnet(norm: Norm, widths: tuple[int, ...], blocks_per_width: int) -> nn.Module:
-    inputs = widths[0]
-    layers = [nn.Conv2d(1, inputs, 3, padding=1, bias=False), norm(inputs), nn.ReLU()]
-    for width in widths:
-        for _ in range(blocks_per_width):
-            layers.append(ResidualBlock(inputs, width, norm))
-            inputs = width
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, CLASSES))
-
-
-def group_norm(channels: int) -> nn.Module:
-    return nn.GroupNorm(2, channels)
+    return networks.resnet(SHAPE, CLASSES, norm, widths, blocks_per_width)
 
 
 NETS: dict[str, Callable[[], nn.Module]] = {

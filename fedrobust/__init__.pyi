@@ -26,6 +26,12 @@ from .flower.deployment import Deployment as Deployment
 from .flower.interop.apps import flower_grid as flower_grid
 from .flower.interop.apps import run_flower_apps as run_flower_apps
 from .flower.interop.robust_fedavg import RobustFedAvg as RobustFedAvg
+from .metrics.base import Metric as Metric
+from .models.tasks import Classification as Classification
+from .models.tasks import Multilabel as Multilabel
+from .models.tasks import Regression as Regression
+from .models.tasks import Sequence as Sequence
+from .models.tasks import Task as Task
 from .results.predictor import Predictor as Predictor
 from .results.predictor import load_model as load_model
 from .results.result import Outcome as Outcome

@@ -7,16 +7,21 @@ from typing import Any, get_args
 from fedrobust._util.errors import require_between, require_choice, require_count, require_positive
 from fedrobust.errors import InputError
 
-MODELS = ("convnet", "linear", "mlp")
+PAPER_MODELS = ("convnet", "linear", "mlp")
+MODELS = (*PAPER_MODELS, "cifar-cnn", "resnet-gn", "resnet-bn", "char-gru")
 DEVICES = ("auto", "cpu", "cuda")
 PRECISIONS = ("auto", "float32", "bf16")
 SCHEDULES = ("constant", "cosine", "step")
 SERVER_OPTIMIZERS = ("sgd", "momentum", "adam", "yogi")
-STATISTICS = ("mean_error", "p10_error", "p90_error", "worst_decile_error")
+LOCAL_OPTIMIZERS = ("sgd", "adam", "adamw")
+ADAM_LR = 1e-3
+# Of the leading metric, and of the error.
+LEADING_STATISTICS = ("mean", "tail", "worst_decile")
+STATISTICS = (*LEADING_STATISTICS, "mean_error", "p10_error", "p90_error", "worst_decile_error")
 ROUNDS_PER_HALVING = 400
 DEFAULT_COHORT = 20
 SPLIT_KINDS = ("auto", "users", "within", "given")
-SCALINGS = ("auto", "standard", "none")
+SCALINGS = ("auto", "standard", "imagenet", "none")
 # With fewer users than this, percentiles over half of them say little.
 FEW_USERS = 20
 DEFAULT_TEST_FRACTION = 0.5
@@ -40,14 +45,17 @@ class Settings:
 
     local_epochs: int = _setting(1, "passes over a user's examples in a round")
     batch_size: int = _setting(16, "examples in a local step")
-    lr: float = _setting(0.1, "the local learning rate")
+    local_optimizer: str = _setting("sgd", "starts afresh each round", choices=LOCAL_OPTIMIZERS)
+    lr: float = _setting(0.1, "the local learning rate; with adam or adamw, by default 0.001")
     lr_schedule: str = _setting("constant", "step halves every 400 rounds", choices=SCHEDULES)
     momentum: float = _setting(0.0, "local momentum, from zero each round", least=0, most=0.9999)
-    weight_decay: float = _setting(0.0, "local L2 penalty", least=0)
+    weight_decay: float = _setting(0.0, "local L2 penalty, or adamw's own decay", least=0)
     proximal_mu: float = _setting(0.0, "FedProx's pull towards the round's model", least=0)
     clip_norm: float | None = _setting(None, "the largest norm of a batch's gradient")
     max_local_steps: int | None = _setting(None, "the most steps a user takes in a round")
     augment: float = _setting(0.0, "random affine jitter of images, such as 0.05", least=0, most=1)
+    crop: int = _setting(0, "shift images at random by up to this many pixels", least=0)
+    flip: float = _setting(0.0, "the chance that an image is mirrored", least=0, most=1)
     objective: str | None = _setting(None, "finite-max, pgd, trades, wasserstein or renyi")
 
     server_optimizer: str = _setting("sgd", "applies a round's update", choices=SERVER_OPTIMIZERS)
@@ -71,7 +79,7 @@ class Settings:
     validation_fraction: float = _setting(0.0, "the share held out for tuning", least=0, most=1)
     evaluate_every: int | None = _setting(None, "rounds between evaluations of all held-out users")
     patience: int | None = _setting(None, "stop after this many validations with no gain")
-    stop_on: str = _setting("p90_error", "the statistic that patience watches", choices=STATISTICS)
+    stop_on: str = _setting("tail", "the statistic that patience watches", choices=STATISTICS)
     seed: int = _setting(0, "decides the split, the initial model and every draw", least=0)
 
     def __post_init__(self) -> None:
@@ -81,6 +89,8 @@ class Settings:
                 _check(setting, value)
                 # NumPy's scalars cannot go into a Flower message.
                 object.__setattr__(self, setting.name, kind_of(setting)(value))
+        if self.momentum and self.local_optimizer != "sgd":
+            raise InputError(f"momentum is for sgd; {self.local_optimizer} has its own")
         if self.split == "given" and self.test_fraction:
             raise InputError("the data's own split takes no test_fraction")
         if (self.test_fraction or 0) + self.validation_fraction >= 1:

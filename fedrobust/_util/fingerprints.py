@@ -18,6 +18,8 @@ import numpy as np
 
 DEEPEST = 24
 LONGEST = 80
+DIGITS = 16
+NUMBERS_PER_PASS = 1 << 20
 _READABLE = int | float | str | bytes | range | PurePath | np.generic | None
 _OPAQUE = ModuleType | type | io.IOBase | logging.Logger
 
@@ -27,7 +29,7 @@ def fingerprint(value: Any, seen: set[int] | None = None) -> str:
     if isinstance(value, _READABLE):
         text = repr(value)
     elif is_tensor(value):
-        return fingerprint(value.detach().cpu().double().numpy())
+        return _of_tensor(value)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return hashed(repr((value.shape, value.dtype)).encode() + value.tobytes())
     else:
@@ -38,6 +40,14 @@ def fingerprint(value: Any, seen: set[int] | None = None) -> str:
         name = getattr(value, "__name__", type(value).__name__)
         text = f"{name}({', '.join(sorted(parts) if isinstance(value, Set | Mapping) else parts)})"
     return text if len(text) <= LONGEST else hashed(text.encode())
+
+
+def _of_tensor(tensor: Any) -> str:
+    """The same as of its float64 array, which for a large embedding would fill the memory."""
+    digest = hashlib.sha256(repr((tuple(tensor.shape), np.dtype(np.float64))).encode())
+    for part in tensor.detach().reshape(-1).split(NUMBERS_PER_PASS):
+        digest.update(part.cpu().double().contiguous().numpy())
+    return digest.hexdigest()[:DIGITS]
 
 
 def _parts(value: Any) -> list[Any]:
@@ -70,4 +80,4 @@ def is_tensor(value: object) -> bool:
 
 
 def hashed(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+    return hashlib.sha256(content).hexdigest()[:DIGITS]

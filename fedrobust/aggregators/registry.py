@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fedrobust.aggregators.afl import AFL
 from fedrobust.aggregators.base import Aggregator
+from fedrobust.aggregators.baselines import Baseline, Central, Constant, Local
 from fedrobust.aggregators.chi_square import ChiSquareBall, ChiSquarePenalty
 from fedrobust.aggregators.coordinatewise import Median, TrimmedMean
 from fedrobust.aggregators.fedavg import FedAvg
@@ -41,4 +42,10 @@ AGGREGATORS: dict[str, Callable[..., Aggregator | WithSettings]] = {
     "exponential": ExponentialSpectral,
     "median": Median,
     "trimmed-mean": TrimmedMean,
+}
+STRATEGIES: dict[str, Callable[..., Aggregator | WithSettings | Baseline]] = {
+    **AGGREGATORS,
+    "local": Local,
+    "central": Central,
+    "constant": Constant,
 }

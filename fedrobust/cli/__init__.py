@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command("strategies", commands.strategies, "list the strategies and their parameters")
 
     data = command("data", commands.data, "print and draw a data set's users")
-    data.add_argument("data", metavar="SOURCE", help=SOURCES)
+    data.add_argument("data", nargs="?", metavar="SOURCE", help=SOURCES)
     data.add_argument("--out", type=Path, metavar="FILE", help="(default: NAME-users.png)")
     add_data_flags(data)
 

@@ -35,6 +35,11 @@ def run(
     options = _given(flags)
     keywords = inspect.signature(fr.load).parameters
     reading = {name: options.pop(name) for name in keywords if name in options}
+    if ".py:" in reading.get("task", ""):
+        from fedrobust.models.tasks import load_task
+
+        options["task"] = load_task(reading["task"])
+        reading["task"] = options["task"].kind
     load = (
         partial(femnist_or_stand_in, reading) if data is None else partial(fr.load, data, **reading)
     )
@@ -66,20 +71,24 @@ def report(folders: list[Path], out: Path | None) -> None:
     print(f"Wrote {page.parent}: report.html, tables.md, tables.tex and figures/")
 
 
-def data(data: str, out: Path | None, **flags: Any) -> None:
+def data(data: str | None, out: Path | None, **flags: Any) -> None:
     from fedrobust.cli.overview import show
 
+    if data is None and len(flags["target"] or ()) < 2:
+        raise InputError("name the data's SOURCE")
+    data = flags["target"].pop() if data is None else data  # `--target` takes all that follows it
     if out and out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--out must be a png, svg or pdf file; got {out}")
     show(fr.load(data, **_given(flags)), out)
 
 
 def strategies() -> None:
-    from fedrobust.aggregators.registry import AGGREGATORS
+    from fedrobust.aggregators.registry import STRATEGIES
 
-    for name, build in AGGREGATORS.items():
+    for name, build in STRATEGIES.items():
         parameters = inspect.signature(build).parameters.values()
-        print(f"{name}:" + ",".join(f"{item.name}={item.default}" for item in parameters))
+        defaults = ",".join(f"{item.name}={item.default}" for item in parameters)
+        print(f"{name}:{defaults}" if defaults else name)
         print("    " + str(inspect.getdoc(build)).partition("\n")[0])
     print(
         "flower.NAME\n    A class in flwr.serverapp.strategy, such as flower.Krum.\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from fedrobust.cli.data_flags import SOURCES, add_data_flags
-from fedrobust.settings import DEVICES, PRECISIONS, SCALINGS, Settings, kind_of
+from fedrobust.settings import DEVICES, MODELS, PRECISIONS, SCALINGS, Settings, kind_of
 from fedrobust.simulation.presets import PRESETS
 
 
@@ -41,14 +41,25 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     what(
         "--model",
         metavar="MODEL",
-        help="convnet, linear, mlp or FILE.py:FACTORY (default: convnet for images, else mlp)",
+        help=f"{', '.join(MODELS)} or FILE.py:FACTORY "
+        "(default: convnet for images, char-gru for text, else mlp)",
     )
     what(
         "--scaling",
         choices=SCALINGS,
-        help="standard also scales arrays for your own model; none leaves all inputs as they are",
+        help="standard also scales arrays for your own model; imagenet suits most pretrained "
+        "models; none leaves all inputs as they are",
     )
     what("--loss", metavar="LOSS", help="FILE.py:NAME, or a class in torch.nn such as L1Loss")
+    what(
+        "--metrics",
+        nargs="+",
+        action="extend",
+        metavar="SPEC",
+        help="error, accuracy, balanced_error, auc, f1, top_k:k=5, perplexity, rmse or "
+        "FILE.py:NAME; the first leads (default: error, and what suits the labels)",
+    )
+    what("--transform", metavar="FILE.py:NAME", help="changes each training batch")
     what(
         "--attack",
         dest="attacks",

@@ -65,7 +65,7 @@ class Federation:
     `fields` says. `groups` numbers each row's value of a sensitive attribute. `splits` gives each
     row's position in `SPLITS`, if the data came with a split. `given_rows` is where each row stood
     before they were grouped by user, if any has moved. Only a `public` set's raw examples may enter
-    a run folder unasked.
+    a run folder unasked. `is_text` marks tokens that a reader made of text.
     """
 
     features: NDArray[Any]
@@ -79,6 +79,7 @@ class Federation:
     public: bool = False
     fields: Fields = ()
     given_rows: Indices | None = None
+    is_text: bool = False
 
     @classmethod
     def from_arrays(

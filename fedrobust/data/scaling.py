@@ -1,5 +1,6 @@
 """Centring and scaling of inputs and targets, fitted on training examples only."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +18,16 @@ SPARSE_SHARE = 0.25
 
 
 class ScalingKind(NamedTuple):
-    """What is done to the inputs, and to a regression's target."""
+    """What is done to the inputs, and to a regression's targets.
+
+    Pixels are fitted to the data, unless a pretrained model needs this `mean` and `std` for each
+    channel, in units of 255.
+    """
 
     inputs: str = NONE
     target: str = NONE
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
 
 
 class Scaling(NamedTuple):
@@ -44,8 +51,8 @@ class Scaling(NamedTuple):
 class Totals(NamedTuple):
     """What a node discloses so that the server can fit the scaling.
 
-    Each sum has an entry per feature, and a last one for the target. `magnitudes` sums absolute
-    values. `extremes` are the darkest and the brightest of all pixels.
+    Each sum has an entry per feature, and then one per amount to predict. `magnitudes` sums
+    absolute values. `extremes` are the darkest and the brightest of all pixels.
     """
 
     counts: NDArray[Any]
@@ -66,18 +73,25 @@ def scaling_kind(data: Federation, standardise_arrays: bool = False) -> ScalingK
     return ScalingKind(ARRAY if standardise_arrays else NONE, target)
 
 
+def amounts(task: str, target_shape: tuple[int, ...]) -> int:
+    """Return the number of entries that `Totals` has for the targets. Classes have a spare one."""
+    return math.prod(target_shape) if task == "regression" else 1
+
+
 def take_totals(data: Federation, pieces: Iterable[Indices]) -> Totals:
-    size = data.features[0].size + 1
+    width = amounts(data.task, data.labels.shape[1:])
+    size = data.features[0].size + width
     counts, sums, squares, magnitudes = np.zeros((4, size))
     totals = Totals(counts, sums, squares, magnitudes, extremes=np.array([255.0, 0.0]))
     step = 1 + NUMBERS_PER_PASS // size
     for rows in pieces:
         for first in range(0, len(rows), step):
             part = rows[first : first + step]
-            features, targets = data.features[part].reshape(len(part), -1), data.labels[part]
+            features = data.features[part].reshape(len(part), -1)
+            targets = data.labels[part].reshape(len(part), -1)[:, :width]
             if features.dtype == np.uint8:
                 _add_pixels(totals, features)
-                _add_numbers(totals, targets[:, None])
+                _add_numbers(totals, targets)
             else:
                 _add_numbers(totals, np.c_[features, targets])
     return totals
@@ -86,17 +100,22 @@ def take_totals(data: Federation, pieces: Iterable[Indices]) -> Totals:
 def fit_scaling(kind: ScalingKind, shape: tuple[int, ...], parts: Sequence[Totals]) -> Scaling:
     if kind.inputs == NONE:
         return Scaling.of(np.ones(shape), np.zeros(shape))
-    moments = _Moments.of(parts)
-    if kind.inputs == PIXELS:
+    moments, size = _Moments.of(parts), math.prod(shape)
+    features = _Moments._make(moment[:size] for moment in moments)
+    if kind.mean:
+        given = kind.mean, kind.std
+        channels = (-1, 1, 1) if shape[0] == len(kind.mean) else (-1,)
+        mean, std = (np.broadcast_to(np.reshape(it, channels), shape) for it in given)
+        factor, offset = 1 / (255 * std), -mean / std
+    elif kind.inputs == PIXELS:
         # Each pixel is divided by its largest possible distance from the mean image. On FEMNIST
         # this is the paper's (x - mean) / mean, but it also holds for white ink on black.
         low = min(part.extremes[0] for part in parts)
         high = max(part.extremes[1] for part in parts)
-        mean = moments.mean[:-1]
+        mean = features.mean
         reach = np.maximum(mean - low, high - mean).clip(min=0.5)
         factor, offset = 1 / reach, -mean / reach
     else:
-        features = _Moments._make(moment[:-1] for moment in moments)
         if len(shape) == 3:
             features = features.by_channel(shape[0])
         spread = features.spread
@@ -109,12 +128,17 @@ def fit_scaling(kind: ScalingKind, shape: tuple[int, ...], parts: Sequence[Total
         # What never varies in training, such as a category that only test users have, is ignored.
         factor = np.where(features.varies, 1 / spread, 0)
         offset = -features.mean * factor
-    targets = {
-        NONE: (1, 0),
-        STANDARDISED: (moments.spread[-1], moments.mean[-1]),
-        UNCENTRED: (np.sqrt(moments.square[-1]) or 1, 0),
-    }
-    return Scaling.of(factor.reshape(shape), offset.reshape(shape), targets[kind.target])
+    target = _target_scaling(kind.target, _Moments._make(moment[size:] for moment in moments))
+    return Scaling.of(factor.reshape(shape), offset.reshape(shape), target.squeeze())
+
+
+def _target_scaling(kind: str, moments: "_Moments") -> NDArray[np.float64]:
+    unit, origin = np.ones_like(moments.mean), np.zeros_like(moments.mean)
+    if kind == STANDARDISED:
+        unit, origin = moments.spread, moments.mean
+    elif kind == UNCENTRED:
+        unit = np.where(moments.square > 0, np.sqrt(moments.square), 1)
+    return np.stack([unit, origin])
 
 
 class _Moments(NamedTuple):
@@ -145,8 +169,8 @@ class _Moments(NamedTuple):
 
 
 def _add_pixels(totals: Totals, pixels: NDArray[np.uint8]) -> None:
-    totals.counts[:-1] += len(pixels)
-    totals.sums[:-1] += pixels.sum(axis=0, dtype=np.uint32)
+    totals.counts[: pixels.shape[1]] += len(pixels)
+    totals.sums[: pixels.shape[1]] += pixels.sum(axis=0, dtype=np.uint32)
     low, high = totals.extremes
     totals.extremes[:] = min(low, pixels.min()), max(high, pixels.max())
 

@@ -1,11 +1,20 @@
 """Seeded choices: which users or examples train, validate or test."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust._util.randomness import Keys, Purpose, generator, round_keys, shuffled_ranges
+from fedrobust._util.errors import require_choice
+from fedrobust._util.randomness import (
+    Keys,
+    Purpose,
+    generator,
+    round_keys,
+    shuffled_ranges,
+    user_keys,
+)
 from fedrobust.data.federation import SPLITS, Federation, Indices, concatenated_ranges
 from fedrobust.data.federation import TEST as TEST
 from fedrobust.data.federation import TRAIN as TRAIN
@@ -51,6 +60,21 @@ class Split(NamedTuple):
 
     def select(self, members: Indices | NDArray[np.bool_]) -> "Split":
         return Split(self.users[members], self.sizes[members], self.example_range)
+
+
+class RowLayout:
+    """Whose each row is and where it stood, without the examples themselves."""
+
+    def __init__(self, data: Federation) -> None:
+        self._data = replace(data, features=np.empty(0), labels=np.empty(0), groups=None)
+
+    def rows(self, name: str, settings: Settings) -> Indices:
+        """Return a split's positions in the rows as they were given, in ascending order."""
+        require_choice("the split", name, SPLITS)
+        data, split = self._data, split_data(self._data, settings)[name]
+        keys = user_keys(data.users[split.users])
+        rows, _ = split.example_range.rows(data, split.users, keys)
+        return np.sort(rows if data.given_rows is None else data.given_rows[rows])
 
 
 def given_sizes(data: Federation) -> Indices | None:

@@ -4,17 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedrobust._util.arrays import ModelState
-from fedrobust.data.federation import Indices
+from fedrobust.data.federation import SPLITS, Indices
 from fedrobust.data.scaling import Scaling
 from fedrobust.data.split import ExampleRange, given_sizes
 from fedrobust.flower.protocol import decode
 from fedrobust.flower.references import refer_to
+from fedrobust.training.alone import train_alone
 from fedrobust.training.local_step import LocalStep
-from fedrobust.training.requests import LocalWork, Plan
+from fedrobust.training.requests import LocalWork, Plan, Scores
 from fedrobust.training.trainer import Trainer
 
 
@@ -29,7 +30,7 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
     @app.query("users")
     def describe(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
-        data = trainer.federation
+        data, model = trainer.federation, trainer.setup.model
         node = ConfigRecord(
             {
                 "rank": int(context.node_config.get("partition-id", 0)),
@@ -39,7 +40,12 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
                 "classes": data.classes,
                 "groups": data.group_count,
                 "own-split": data.splits is not None,
-                "scaling": list(trainer.setup.model.scaling),
+                "task": data.task,
+                "target-shape": list(data.labels.shape[1:]),
+                "vocabulary": data.vocabulary if model.tokens else 0,
+                "scaling": [model.scaling.inputs, model.scaling.target],
+                "pixel-mean": list(map(float, model.scaling.mean)),
+                "pixel-std": list(map(float, model.scaling.std)),
             }
         )
         hosted = {"ids": data.users, "sizes": data.sizes}
@@ -68,9 +74,10 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
     @app.query("constant")
     def score_constant(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
-        prediction = _array(message, "constant", "prediction").item()
-        errors = trainer.constant_errors(prediction, *_asked(message))
-        return _reply_about(message, trainer, scores=refer_to(errors=errors))
+        _prepare(trainer, message)
+        answer = _array(message, "constant", "answer")
+        scores = trainer.score_constant(answer, *_asked(message), _metrics(message))
+        return _reply_about(message, trainer, scores=_record_of(scores))
 
     @app.query("path")
     def name_path(message: Message, context: Context) -> Message:
@@ -82,11 +89,11 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
         trainer = trainer_for(context)
         _prepare(trainer, message)
         model = _read(ModelState, message, "model")
-        scores = trainer.score(model, *_asked(message))
+        scores = trainer.score(model, *_asked(message), _metrics(message))
         if "work" in message.content:
             work = _read(LocalWork, message, "work")
             scores = scores._replace(losses=trainer.objective_values(model, *_asked(message), work))
-        return _reply_about(message, trainer, scores=refer_to(**scores._asdict()))
+        return _reply_about(message, trainer, scores=_record_of(scores))
 
     @app.query("counts")
     def count(message: Message, context: Context) -> Message:
@@ -113,7 +120,34 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
         change, outcome = refer_to(**update.change._asdict()), refer_to(failed=update.failed)
         return _reply_about(message, trainer, change=change, outcome=outcome)
 
+    @app.train("alone")
+    def train_each_alone(message: Message, context: Context) -> Message:
+        trainer = trainer_for(context)
+        _prepare(trainer, message)
+        start, work = _read(ModelState, message, "model"), _read(LocalWork, message, "work")
+        step, (users, training) = _read(LocalStep, message, "step"), _asked(message)
+        steps = [step._replace(lr=lr) for lr in _array(message, "rounds", "lr").tolist()]
+        ranges = {name: _read(ExampleRange, message, f"range-{name}") for name in SPLITS}
+        scores: dict[str, list[Scores]] = {name: [] for name in SPLITS}
+        failed = np.zeros(len(users), bool)
+        for index, user in enumerate(users):
+            model, failed[index] = train_alone(trainer, start, user, training, work, steps)
+            for name, scored in ranges.items():
+                if user in _array(message, "scored", name):
+                    scores[name].append(trainer.score(model, user[None], scored, _metrics(message)))
+        records = {name: _record_of(Scores.joined(it)) for name, it in scores.items() if it}
+        return _reply_about(message, trainer, outcome=refer_to(failed=failed), **records)
+
     return app
+
+
+def _metrics(message: Message) -> list[str]:
+    record: Any = message.content["metrics"]
+    return list(record["texts"])
+
+
+def _record_of(scores: Scores) -> ArrayRecord:
+    return refer_to(loss=scores.losses, **scores.metrics)
 
 
 def _read(kind: type[Any], message: Message, name: str) -> Any:

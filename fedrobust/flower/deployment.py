@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from flwr.serverapp import Grid
 
 from fedrobust.data.federation import Federation
+from fedrobust.data.labels import MULTILABEL
 from fedrobust.data.scaling import PIXELS
 from fedrobust.errors import InputError
 from fedrobust.flower.nodes import Nodes
@@ -38,15 +40,15 @@ class Deployment:
         nodes, rows = self.connected, max(STAND_IN_ROWS, self.classes)
         if nodes.classes > self.classes:
             raise InputError(f"a node has label {nodes.classes - 1}, but classes is {self.classes}")
-        noise = np.random.default_rng(0).integers(
-            256, size=(rows, *nodes.example_shape), dtype=np.uint8
-        )
-        features = noise if nodes.scaling_kind.inputs == PIXELS else noise / np.float32(255)
-        labels = np.arange(rows) % self.classes if nodes.classes else np.linspace(0, 1, rows)
+        random, shape = np.random.default_rng(0), (rows, *nodes.example_shape)
+        features: Any = random.integers(256, size=shape, dtype=np.uint8)
+        if nodes.vocabulary:
+            features = np.resize(np.arange(nodes.vocabulary)[::-1], shape)
+        elif nodes.scaling_kind.inputs != PIXELS:
+            features = features / np.float32(255)
+        classes = 2 if nodes.task == MULTILABEL else self.classes
+        values = np.arange(classes) if nodes.classes else np.linspace(0, 1, rows)
+        labels = np.resize(values, (rows, *nodes.target_shape))
         return Federation.from_arrays(
-            features,
-            labels,
-            np.zeros(rows, int),
-            nodes.dataset,
-            task="classification" if nodes.classes else "regression",
+            features, labels, np.zeros(rows, int), nodes.dataset, task=nodes.task
         )

@@ -19,6 +19,10 @@ from fedrobust.flower.references import refer_to
 
 SECONDS_TO_JOIN = 120
 SECONDS_TO_REPLY = 3600
+SHARED_FACTS = (
+    "example-shape", "task", "target-shape", "scaling", "pixel-mean", "pixel-std", "groups",
+    "own-split",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -67,12 +71,17 @@ class Nodes:
         # Flower's node ids are random, so they must not decide the order of a sum.
         self._ids.sort(key=lambda node: (facts[node]["rank"], facts[node]["fingerprint"]))
         first = facts[self._ids[0]]
-        for key in ("example-shape", "scaling", "groups", "own-split"):
+        for key in SHARED_FACTS:
             if any(other[key] != first[key] for other in facts.values()):
                 raise FedrobustError(f"the nodes' data differ in {key}")
         self.dataset: str = first["dataset"]
         self.example_shape: tuple[int, ...] = tuple(first["example-shape"])
-        self.scaling_kind = ScalingKind(*first["scaling"])
+        self.task: str = first["task"]
+        self.target_shape: tuple[int, ...] = tuple(first["target-shape"])
+        self.vocabulary: int = max(other["vocabulary"] for other in facts.values())
+        inputs, target = first["scaling"]
+        pixels = tuple(first["pixel-mean"]), tuple(first["pixel-std"])
+        self.scaling_kind = ScalingKind(inputs, target, *pixels)
         self.groups: int = first["groups"]
         self.classes: int = max(other["classes"] for other in facts.values())
 
@@ -95,6 +104,11 @@ class Nodes:
             self.given = np.concatenate(given)[order]
         self._group = np.repeat(np.arange(len(ids)), [len(part) for part in ids])[order]
         self.position_on_node = np.concatenate([np.arange(len(part)) for part in ids])[order]
+
+    @property
+    def are_replicas(self) -> bool:
+        """Whether every node has every user."""
+        return len(self._replicas) == 1
 
     def request(
         self,

@@ -1,15 +1,16 @@
 """The messages between server and nodes. Users are addressed by their position on the node.
 
-| message          | request                               | reply                               |
-|------------------|---------------------------------------|-------------------------------------|
-| `query.users`    |                                       | hosted (ids, sizes), node           |
-| `query.totals`   | users, range                          | totals, to fit the scaling          |
-| `query.targets`  | users, range                          | targets (class counts, or a median) |
-| `query.constant` | users, range, constant                | scores, of that prediction          |
-| `query.path`     | plan, scaling                         | node (the training path, and why)   |
-| `evaluate`       | users, range, plan, scaling, model    | scores                              |
-| `query.counts`   | the same                              | counts, by class and group          |
-| `train`          | the same, work, step, perhaps weights | change, outcome                     |
+| message          | request                                     | reply                           |
+|------------------|---------------------------------------------|---------------------------------|
+| `query.users`    |                                             | hosted (ids, sizes), node       |
+| `query.totals`   | users, range                                | totals, to fit the scaling      |
+| `query.targets`  | users, range                                | class counts, medians or shares |
+| `query.path`     | plan, scaling                               | the training path, and why      |
+| `query.constant` | as `evaluate`, with an answer for the model | scores, of that answer          |
+| `evaluate`       | users, range, plan, scaling, metrics, model | scores: the loss, each metric   |
+| `query.counts`   | users, range, plan, scaling, model          | counts, by class and group      |
+| `train`          | the same, work, step, perhaps weights       | change, outcome                 |
+| `train.alone`    | the same, rates, each split's range         | each split's scores, outcome    |
 
 With weights, `change` is their weighted sum; without, it has a row per user. A reply about users
 also names them, by id. With `work`, `evaluate` gives the local objective in place of the loss. With

@@ -20,6 +20,7 @@ from fedrobust._util.errors import first_line
 from fedrobust._util.fingerprints import fingerprint
 from fedrobust._util.seeding import seeded_globals
 from fedrobust.errors import InputError
+from fedrobust.models.constants import Constant
 from fedrobust.models.copying import copied_with, hooks_of, reachable, uses
 from fedrobust.models.loss import Loss
 from fedrobust.models.state import trainable
@@ -105,7 +106,10 @@ class _Snapshot(NamedTuple):
     def of(cls, module: nn.Module) -> "_Snapshot":
         parameters = dict(module.named_parameters())
         tensors = parameters | dict(module.named_buffers())
-        values = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        values = {
+            name: tensor.detach() if isinstance(tensor, Constant) else tensor.detach().clone()
+            for name, tensor in tensors.items()
+        }
         return cls(parameters, list(trainable(module)), values, attributes(module))
 
     def changed_tensors(self, later: "_Snapshot") -> list[str]:
@@ -259,7 +263,7 @@ def _training_loss(module: nn.Module, loss: Loss, inputs: Tensor, targets: Tenso
             "or pass a loss that takes both that and the tensor of evaluation mode"
         )
     with _passing("the loss does not fit the model's outputs in training mode"):
-        return loss.of_batch(outputs, targets)
+        return loss.of_batch(outputs, targets, inputs)
 
 
 @torch.no_grad()

@@ -16,27 +16,48 @@ from fedrobust._util.randomness import Purpose, generator
 from fedrobust._util.seeding import seeded_globals
 from fedrobust._util.specs import parse_spec
 from fedrobust.data.federation import Federation
+from fedrobust.data.labels import CLASSIFICATION, SEQUENCE
 from fedrobust.errors import InputError
+from fedrobust.models import networks
 from fedrobust.models.checks import probe_inputs
 from fedrobust.models.copying import copied, copied_with, hooks_of
 from fedrobust.models.loss import LossFunction
-from fedrobust.models.networks import SMALLEST_IMAGE, convnet, linear, mlp
+from fedrobust.models.networks import SMALLEST_IMAGE
 from fedrobust.models.state import buffers, read_state, write_state
 from fedrobust.settings import MODELS
 
 # A module, a function or class that builds one, a reference network's name, or `file.py:name`.
 Model: TypeAlias = nn.Module | Callable[..., nn.Module] | str
-NETWORKS = {"convnet": convnet, "linear": linear, "mlp": mlp}
+NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    "convnet": networks.convnet,
+    "linear": networks.linear,
+    "mlp": networks.mlp,
+    "cifar-cnn": networks.cifar_cnn,
+    "resnet-gn": networks.resnet,
+    "resnet-bn": partial(networks.resnet, norm=nn.BatchNorm2d),
+    "char-gru": networks.CharacterGru,
+}
 MAX_CHANNELS_LAST = 4
 
 
-def build_model(model: Model, shape: tuple[int, ...], outputs: int, seed: int) -> nn.Module:
-    """Return a module of our own on the CPU, leaving the global generators as they were."""
-    return build_with_loss(model, None, shape, outputs, seed)[0]
+def build_model(
+    model: Model, shape: tuple[int, ...], outputs: int, seed: int, **facts: Any
+) -> nn.Module:
+    """Return a module of our own on the CPU, leaving the global generators as they were.
+
+    The `facts` that a factory may also ask for are the data's `vocabulary` and `task`.
+    """
+    return build_with_loss(model, None, shape, outputs, seed, **facts)[0]
 
 
 def build_with_loss(
-    model: Model, loss: LossFunction | None, shape: tuple[int, ...], outputs: int, seed: int
+    model: Model,
+    loss: LossFunction | None,
+    shape: tuple[int, ...],
+    outputs: int,
+    seed: int,
+    vocabulary: int = 0,
+    task: str = CLASSIFICATION,
 ) -> tuple[nn.Module, LossFunction | None]:
     """Also return the loss, which reads our module where it read the user's."""
     module: object = model
@@ -46,8 +67,9 @@ def build_with_loss(
             raise InputError(
                 f"model must be a torch.nn.Module, a function or a name; got {model!r}"
             )
+        offered = {"shape": shape, "features": math.prod(shape), "outputs": outputs}
         with seeded_initialization(seed), wrap_user_errors(f"the model factory {name_of(model)}"):
-            module = factory(**_arguments(factory, shape, outputs))
+            module = factory(**_arguments(factory, offered, vocabulary=vocabulary, task=task))
     if not isinstance(module, nn.Module):
         raise InputError(f"{name_of(model)} must return a torch.nn.Module; got {module!r}")
     ours, loss = copied_with(module, loss)
@@ -75,7 +97,15 @@ def as_in_format_1(module: nn.Module, model: Model) -> nn.Module:
     return module
 
 
-def default_model(shape: tuple[int, ...]) -> str:
+def default_model(data: Federation) -> str:
+    shape = data.example_shape
+    if data.task == SEQUENCE and not (data.vocabulary and shape == data.labels.shape[1:]):
+        raise InputError(
+            "y was read as a token for each position, but x is not tokens of the same shape; "
+            "load the data with task='multilabel' or task='regression', or pass your own model"
+        )
+    if data.task == SEQUENCE or data.is_text:
+        return "char-gru"
     sides = shape[:2] if has_channels_last(shape) else shape[1:]
     return "convnet" if len(shape) == 3 and min(sides) >= SMALLEST_IMAGE else "mlp"
 
@@ -122,16 +152,17 @@ def factory_of(text: str) -> Callable[..., nn.Module]:
     return partial(spec.factory, **spec.values) if spec.values else spec.factory
 
 
-def _arguments(factory: Callable[..., Any], shape: tuple[int, ...], outputs: int) -> dict[str, Any]:
-    """Give a factory those of the three facts that it asks for by name."""
-    offered = {"shape": shape, "features": math.prod(shape), "outputs": outputs}
+def _arguments(factory: Callable[..., Any], offered: dict[str, Any], **more: Any) -> dict[str, Any]:
+    """Give a factory the facts that it asks for by name; of `more`, those without a default."""
     signature = inspect.signature(factory)
+    required = {name for name, it in signature.parameters.items() if it.default is it.empty}
     wanted = {name: value for name, value in offered.items() if name in signature.parameters}
+    wanted |= {name: value for name, value in more.items() if name in required}
     try:
         signature.bind(**wanted)
     except TypeError as error:
         raise InputError(
             f"{name_of(factory)} is {error}; a model factory may ask for "
-            "shape (of one example), features (their number) and outputs, by those names"
+            "shape (of one example), features (their number), outputs, vocabulary and task"
         ) from error
     return wanted

@@ -31,38 +31,47 @@ class OutputRange(NamedTuple):
 class WithLogits(nn.Module):
     """Turns probabilities back into logits, in the modes in which the module gives them."""
 
-    def __init__(self, module: nn.Module, in_training: bool, in_evaluation: bool) -> None:
+    def __init__(
+        self, module: nn.Module, in_training: bool, in_evaluation: bool, multilabel: bool = False
+    ) -> None:
         super().__init__()
         self.module, self._in_training, self._in_evaluation = module, in_training, in_evaluation
+        self._multilabel = multilabel
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = self.module(inputs)
         if not (self._in_training if self.training else self._in_evaluation):
             return outputs
-        logits = outputs.float().clamp(min=TINY).log()
-        if outputs.numel() == len(inputs):
-            return logits - (1 - outputs.float()).clamp(min=TINY).log()
-        return logits
+        return logits_of(outputs, self._multilabel or outputs.numel() == len(inputs))
 
 
-def class_head(module: nn.Module, inputs: Tensor, training: bool) -> str | None:
+def logits_of(probabilities: Tensor, are_binary: bool) -> Tensor:
+    """With `are_binary`, each stands for a choice of its own between 0 and 1."""
+    logits = probabilities.float().clamp(min=TINY).log()
+    return logits - (1 - probabilities.float()).clamp(min=TINY).log() if are_binary else logits
+
+
+def class_head(
+    module: nn.Module, inputs: Tensor, training: bool, multilabel: bool = False
+) -> str | None:
     """Say what a classifier gives in this mode, if that is a tensor."""
     outputs = _outputs(module, inputs, training)
     if outputs is None:
         return None
-    is_single = outputs.numel() == len(inputs)
-    if not is_single and outputs.max() <= 0 and outputs.logsumexp(1).abs().max() < 1e-3:
+    are_binary = multilabel or outputs.numel() == len(inputs)
+    if not are_binary and outputs.max() <= 0 and outputs.logsumexp(-1).abs().max() < 1e-3:
         return LOG_PROBABILITIES
-    if not is_single and outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-5:
+    if not are_binary and outputs.min() >= 0 and (outputs.sum(-1) - 1).abs().max() < 1e-5:
         moved = _outputs(module, inputs, training, NOISE_SCALES[0])  # or it merely starts so
-        if moved is not None and (moved.sum(1) - 1).abs().max() < 1e-5:
+        if moved is not None and (moved.sum(-1) - 1).abs().max() < 1e-5:
             return PROBABILITIES
-    low, high = output_range(module, inputs, training, enough=1 if is_single else 0)
+    low, high = output_range(module, inputs, training, enough=1 if are_binary else 0)
     if low >= 0 and high <= 1:
         return PROBABILITIES
-    if is_single and not low < 0 < high:
+    if are_binary and not low < 0 < high:
+        which = "output for a label" if multilabel else "one output"
         raise InputError(
-            f"the model's one output stays between {low:g} and {high:g}, so it is neither a logit "
+            f"the model's {which} stays between {low:g} and {high:g}, so it is neither a logit "
             "nor a probability; remove its last activation, or make that a sigmoid"
         )
     return NON_NEGATIVE if low >= 0 else LOGITS

@@ -80,7 +80,7 @@ class Loss:
                 total = counts.sum()
                 return sums.sum() / total.where(total > 0, 1)
             return sums if counts == 1 else sums / counts
-        if self._kind != SEQUENCE:
+        if self.kind != SEQUENCE:
             return self.function(outputs, _fitted(targets, outputs))
         if _is_pytorchs(self.function):  # which want the classes on the second axis
             return self.function(outputs.flatten(0, -2), targets.flatten())
@@ -110,12 +110,12 @@ class Loss:
 
     def counts(self, targets: NDArray[Any]) -> NDArray[np.bool_]:
         """Say which targets are neither padding nor ignored."""
-        left_out = (*self.ignored, PADDING) if self._kind == SEQUENCE else self.ignored
+        left_out = (*self.ignored, PADDING) if self.kind == SEQUENCE else self.ignored
         return ~np.isin(targets, left_out) if left_out else np.ones(targets.shape, bool)
 
     def is_a_mean(self, outputs: Tensor, targets: Tensor) -> bool:
         """Whether a batch's loss is the mean of its examples', which class weights break."""
-        if self._kind == SEQUENCE:  # what it makes of padding, a few rows would not show
+        if self.kind == SEQUENCE:  # what it makes of padding, a few rows would not show
             return False
         # A model that starts from zero gives equal losses, in which no weights would show.
         varied = torch.arange(outputs.numel(), device=outputs.device).sin().view(outputs.shape)
@@ -133,7 +133,7 @@ class Loss:
             return 0.0
 
         def at(output: float, label: int) -> Tensor:
-            targets = torch.full((2, labels) if self._kind == MULTILABEL else (2,), label)
+            targets = torch.full((2, labels) if self.kind == MULTILABEL else (2,), label)
             return self.of_batch(torch.full((2, labels), output), targets)
 
         with suppress(Exception):  # nn.BCELoss refuses what is not a probability
@@ -144,7 +144,7 @@ class Loss:
         return 0.5
 
     @property
-    def _kind(self) -> str | None:
+    def kind(self) -> str | None:
         return self.task and self.task.kind
 
     def _of_task(
@@ -167,9 +167,10 @@ def load_loss(text: str) -> LossFunction:
 
 
 def predictions(outputs: Tensor, threshold: float, regression: bool) -> Tensor:
-    if not is_single(outputs):
-        return outputs.argmax(dim=1)
-    return outputs.flatten() if regression else (outputs.flatten() > threshold).long()
+    """For one target an example."""
+    if regression:
+        return Regression().predictions(outputs)
+    return Classification().predictions(outputs - threshold if is_single(outputs) else outputs)
 
 
 def with_batch_axis(outputs: Tensor, examples: int) -> Tensor:

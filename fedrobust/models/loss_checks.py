@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedrobust._util.errors import first_line
+from fedrobust._util.errors import first_line, wrap_user_errors
+from fedrobust.data.labels import MULTILABEL, REGRESSION
 from fedrobust.errors import InputError
 from fedrobust.models.heads import LOGITS, NON_NEGATIVE, PROBABILITIES
 from fedrobust.models.loss import Loss
@@ -16,11 +17,11 @@ MAX_CLASSES_PROBED = 256
 
 
 def require_loss_runs(loss: Loss, outputs: Tensor, targets: Tensor) -> None:
-    if outputs.shape[1:] == outputs.shape[:1]:  # targets would broadcast against a square
+    if targets.ndim == 1 and outputs.shape[1:] == outputs.shape[:1]:  # they would broadcast
         outputs, targets = outputs[1:], targets[1:]
     try:
         value = loss.unreduced(outputs.detach().requires_grad_(), targets)
-        if value.numel() not in (1, len(outputs)):
+        if value.numel() not in (1, len(outputs), targets.numel()):
             raise ValueError(
                 f"it returns shape {tuple(value.shape)}, not one number or one per example. "
                 "A single output's targets have that output's shape"
@@ -31,6 +32,23 @@ def require_loss_runs(loss: Loss, outputs: Tensor, targets: Tensor) -> None:
         raise InputError(
             f"the loss does not fit outputs of shape {tuple(outputs.shape)}: {first_line(error)}"
         ) from error
+
+
+def require_own_task_runs(loss: Loss, outputs: Tensor, targets: Tensor, inputs: Tensor) -> None:
+    assert loss.task
+    name = type(loss.task).__name__
+    with wrap_user_errors(f"{name}.predictions"):
+        shape = loss.task.predictions(outputs).shape
+    if shape != targets.shape:
+        raise InputError(
+            f"{name}.predictions has shape {tuple(shape)}, and the targets {tuple(targets.shape)}"
+        )
+    if not loss.is_default:
+        return
+    with wrap_user_errors(f"{name}.loss"):
+        sums, counts = loss.sums(outputs.detach().requires_grad_(), targets, inputs)
+    if not (sums.shape == counts.shape == outputs.shape[:1] and sums.requires_grad):
+        raise InputError(f"{name}.loss must return each example's sum, with a gradient, and count")
 
 
 def ignored_labels(loss: Loss, width: int, labels: list[int]) -> tuple[int, ...]:
@@ -52,7 +70,7 @@ def ignored_labels(loss: Loss, width: int, labels: list[int]) -> tuple[int, ...]
 def require_class_loss_fits(loss: Loss, head: str, shape: torch.Size, label: int) -> None:
     """`shape` is that of one example's outputs, and `label` is one that the loss counts."""
     if shape.numel() == 1:
-        _require_binary_loss_fits(loss, head, shape)
+        require_binary_loss_fits(loss, head, shape)
         return
     right = functional.one_hot(torch.tensor(label), shape.numel()).float()
 
@@ -83,7 +101,9 @@ def require_class_loss_fits(loss: Loss, head: str, shape: torch.Size, label: int
         )
 
 
-def _require_binary_loss_fits(loss: Loss, head: str, shape: torch.Size) -> None:
+def require_binary_loss_fits(loss: Loss, head: str, shape: torch.Size) -> None:
+    """For a single output, or one for each label."""
+
     def at(output: float, label: int) -> float:
         return _value(loss, torch.full(shape, output), torch.tensor(label))
 
@@ -125,6 +145,8 @@ def require_regression_loss_fits(loss: Loss, shape: torch.Size, target: float, s
 @torch.no_grad()
 def _value(loss: Loss, outputs: Tensor, target: Tensor) -> float:
     """Return the loss of a batch of equal examples, or NaN if it does not take them."""
+    has_several_targets = loss.kind in (MULTILABEL, REGRESSION) and outputs.numel() > 1
+    target = target.expand(outputs.shape) if has_several_targets else target
     try:
         return float(loss.of_batch(torch.stack([outputs] * 2), torch.stack([target] * 2)))
     except Exception:

@@ -11,8 +11,8 @@ from torch import nn
 from fedrobust._util.arrays import ModelState
 from fedrobust.models.copying import copied
 
-# An attribute of a layer, so that it stays with every copy.
-_CHANGING = "_changing_parameters"
+# Attributes of a layer, so that they stay with every copy.
+_CHANGING, _UNSAVED_STAY = "_changing_parameters", "_unsaved_buffers_stay"
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -24,6 +24,9 @@ def buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     """Return what changes in training without a gradient: buffers, and some frozen parameters."""
     found: dict[str, torch.Tensor] = dict(module.named_buffers())
     for prefix, part in module.named_modules():
+        if vars(part).get(_UNSAVED_STAY):
+            for name in part._non_persistent_buffers_set:
+                found.pop(f"{prefix}.{name}".removeprefix("."), None)
         for name in vars(part).get(_CHANGING, ()):
             found[f"{prefix}.{name}".removeprefix(".")] = part.get_parameter(name)
     return found
@@ -34,6 +37,13 @@ def mark_as_changing(module: nn.Module, frozen_parameters: Iterable[str]) -> Non
     for path in frozen_parameters:
         prefix, _, name = path.rpartition(".")
         vars(module.get_submodule(prefix)).setdefault(_CHANGING, []).append(name)
+
+
+def keep_unsaved_buffers_in_place(module: nn.Module) -> None:
+    """A backbone's positions and masks can be larger than all that trains, and need not travel."""
+    for part in module.modules():
+        if part._non_persistent_buffers_set:
+            vars(part)[_UNSAVED_STAY] = True
 
 
 def flatten(tensors: Iterable[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:

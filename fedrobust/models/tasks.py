@@ -1,5 +1,6 @@
 """How a model is called on a batch, what its loss is, and what it predicts."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -112,19 +113,28 @@ TASKS: dict[str, type[Task]] = {
 }
 
 
-def task_for(kind: str, given: Task | str | None) -> Task:
-    """Return the task that was asked for, if it takes this kind of labels, or else theirs."""
-    task = TASKS[kind]() if given is None else given
-    if isinstance(task, str):
-        task = parse_spec("task", task, TASKS, files=True).build()
-    if not isinstance(task, Task):
-        raise InputError(f"a task must be an instance of fedrobust.Task; got {task!r}")
-    if (takes := getattr(task, "kind", None)) != kind:
+def load_task(given: Task | str) -> Task:
+    task = parse_spec("task", given, TASKS, files=True).build() if isinstance(given, str) else given
+    if not (isinstance(task, Task) and getattr(task, "kind", None) in TASKS):
         raise InputError(
-            f"the task {type(task).__name__} has the kind {takes}, but the data's labels are for "
-            f"{kind}; subclass that task, or load the data with task="
+            f"a task must be a fedrobust.Task whose kind is one of {', '.join(TASKS)}; got {task!r}"
         )
     return task
+
+
+def task_for(kind: str, given: Task | str | None) -> Task:
+    """Return the task that was asked for, if it takes this kind of labels, or else theirs."""
+    task = load_task(kind if given is None else given)
+    if task.kind != kind:
+        raise InputError(
+            f"the task is {task.kind}, but the data's labels were read for {kind}; "
+            f"load the data with task={task.kind!r}"
+        )
+    return task
+
+
+def is_own(task: Task) -> bool:
+    return type(task) is not TASKS[task.kind]
 
 
 def overrides(task: Task, method: str) -> bool:
@@ -151,7 +161,8 @@ class Called(nn.Module):
 
     def __init__(self, module: nn.Module, task: Task, fields: Fields) -> None:
         super().__init__()
-        self.module, self._task, self._fields = module, task, fields
+        # A task of its own, or the loss would seem to read the model.
+        self.module, self._task, self._fields = module, copy.deepcopy(task), fields
 
     def forward(self, inputs: Tensor) -> Any:
         return self._task.forward(self.module, named_inputs(inputs, self._fields))

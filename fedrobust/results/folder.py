@@ -52,19 +52,21 @@ class RunFiles:
         write_checkpoint(self.path / CHECKPOINT, state)
 
     def publish(self, result: Result) -> None:
+        if result.has_trained_model:
+            self._publish_model(result)
+        write_csv(self.path / HISTORY, [result.history])
+        if result.weights:
+            write_csv(self.path / "weights.csv", [result.weights])
+
+    def _publish_model(self, result: Result) -> None:
         dataset = result.summary["dataset"]
-        model = {
-            key: value.clone().contiguous() for key, value in result.model.state_dict().items()
-        }
+        model = {key: value.clone().contiguous() for key, value in result.saved_tensors().items()}
         scaling = {key: torch.from_numpy(value) for key, value in result.scaling._asdict().items()}
         for name, tensors in (("model", model), ("scaling", scaling)):
             write_bytes(self.path / f"{name}.safetensors", save(tensors, {"dataset": dataset}))
         interface = {"dataset": dataset, "interface": asdict(result.signature)}
         interface["sample_outputs"] = result.sample_outputs()
         write_json(self.path / "interface.json", interface)
-        write_csv(self.path / HISTORY, [result.history])
-        if result.weights:
-            write_csv(self.path / "weights.csv", [result.weights])
 
 
 class RunFolder:

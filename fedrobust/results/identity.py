@@ -30,6 +30,13 @@ def identity(
     }
 
 
+def own_code(value: object) -> str | None:
+    """Cover a user's task, metric or transform: its name, its values and its code."""
+    if value is None:
+        return None
+    return f"{name_of(value)} {fingerprint(value)} {code_fingerprint(value)}"
+
+
 def model_code(model: Model, module: nn.Module) -> str | None:
     """Cover the factory too: not all that it chooses shows in the module's layers."""
     with seeded_initialization(0):  # a file may draw constants as it runs

@@ -1,18 +1,46 @@
 """Finished runs, as `simulate` and `sweep` return them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
+import torch
 from torch import nn
 
 from fedrobust._util.arrays import Arrays
-from fedrobust.data.federation import TEST
+from fedrobust.data.federation import Indices
+from fedrobust.data.labels import REGRESSION, SEQUENCE
+from fedrobust.data.split import RowLayout
+from fedrobust.errors import InputError
 from fedrobust.models.state import with_state
+from fedrobust.models.tasks import Task, task_for
 from fedrobust.results.checkpoint import Ending, Failure
-from fedrobust.results.predictor import ModelSignature, Predictor
-from fedrobust.results.rows import Errors
+from fedrobust.results.predictor import ModelSignature, Predictor, is_without_model
+from fedrobust.results.rows import headline
+from fedrobust.settings import Settings
+
+
+class Shared(NamedTuple):
+    """What the results of one call have in common. A deployment's rows stay with its nodes."""
+
+    signature: ModelSignature
+    task: Task
+    layout: RowLayout | None
+
+
+class _ConstantModel(nn.Module):
+    def __init__(self, answer: torch.Tensor) -> None:
+        super().__init__()
+        self.answer = nn.Buffer(answer)
+
+    def forward(self, *inputs: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
+        first, *_ = *inputs, *named.values()
+        return self.answer.expand(len(first), *self.answer.shape)
+
+
+class _NoModel(nn.Module):
+    def forward(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError("in the local baseline each user had a model of their own; none is kept")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,32 +58,51 @@ class Result(Predictor):
     users: Arrays
     history: Arrays
     weights: Arrays
+    _layout: RowLayout | None
 
     @classmethod
-    def of(
-        cls, ending: Ending, history: Arrays, module: nn.Module, signature: ModelSignature
-    ) -> Self:
+    def of(cls, ending: Ending, history: Arrays, module: nn.Module, shared: Shared) -> Self:
         """Build it from what a checkpoint holds."""
-        summary = dict(ending.summary)
+        summary, task = dict(ending.summary), shared.task
+        signature = shared.signature.fitted(ending.scaling)
 
         def repeated(rows: int, *keys: str) -> Arrays:
             return {key: np.broadcast_to(summary[key], rows) for key in keys}
 
+        if is_without_model(summary):
+            module, task = _baseline_model(ending, signature), task_for(signature.task, None)
+            signature = replace(signature, threshold=0.0)
+        else:
+            module = with_state(module, ending.model)
         return cls(
-            with_state(module, ending.model),
+            module,
             ending.scaling,
-            signature.fitted(ending.scaling),
+            signature,
+            task,
             summary,
             repeated(len(ending.users["user"]), "strategy", "seed") | ending.users,
             repeated(summary["rounds"], "dataset") | history,
             ending.weights,
+            shared.layout,
         )
 
+    @property
+    def has_trained_model(self) -> bool:
+        """False for the baselines `local` and `constant`."""
+        return not is_without_model(self.summary)
+
+    def rows(self, split: str) -> Indices:
+        """Return the positions, in the rows as they were given, of those in a split.
+
+        Args:
+            split: `"train"`, `"validation"` or `"test"`.
+        """
+        if self._layout is None:
+            raise InputError("a deployment's rows stay on its nodes")
+        return self._layout.rows(split, Settings(**self.summary["settings"]))
+
     def __repr__(self) -> str:
-        style = ".2%" if self.signature.classes else ".4g"
-        mean, p90 = self.summary["mean_error"], self.summary["p90_error"]
-        errors = f"mean error {mean:{style}}, p90 {p90:{style}}"
-        return f"<Result of {self.summary['strategy']}: {errors}>"
+        return f"<Result of {self.summary['strategy']}: {headline(self.summary)}>"
 
     def _repr_html_(self) -> str | None:
         return Outcome([self], [])._repr_html_()
@@ -75,17 +122,15 @@ class Outcome(NamedTuple):
     def _repr_html_(self) -> str | None:
         from fedrobust.results.notebook import as_html
 
-        if not self.results:
-            return None
-        summaries = [result.summary for result in self.results]
-        return as_html(summaries, errors_by_strategy(self.results), self.failures)
+        return as_html(self.results, self.failures) if self.results else None
 
 
-def errors_by_strategy(results: Sequence[Result]) -> Errors:
-    errors: dict[str, list[dict[str, float]]] = {}
-    for result in results:
-        tested = result.users["split"] == TEST
-        users, values = result.users["user"][tested], result.users["error"][tested]
-        by_user = dict(zip(map(str, users), values, strict=True))
-        errors.setdefault(result.summary["strategy"], []).append(by_user)
-    return errors
+def _baseline_model(ending: Ending, signature: ModelSignature) -> nn.Module:
+    answer = ending.model.buffers
+    if not len(answer):
+        return _NoModel()
+    if signature.task == REGRESSION:
+        unit, origin = ending.scaling.target
+        answer = (answer - origin) / unit
+    positions = signature.target_shape if signature.task == SEQUENCE else ()
+    return _ConstantModel(torch.tensor(answer, dtype=torch.float32).expand(*positions, -1))

@@ -7,8 +7,8 @@ from fedrobust.settings import Settings
 
 Config = dict[str, Any]
 # What a folder that was begun before these existed is taken to say.
-SHARED_IN_FORMAT_1 = {"scaling": "auto"}
-SETTINGS_IN_FORMAT_1 = {"buffers": "mean"}
+SHARED_IN_FORMAT_1 = {"scaling": "auto", "task": None, "transform": None, "metrics": ["error"]}
+SETTINGS_IN_FORMAT_1 = {"buffers": "mean", "local_optimizer": "sgd", "crop": 0, "flip": 0.0}
 
 
 def merged(saved: Config, wanted: Config, rounds_done: dict[str, int]) -> Config:

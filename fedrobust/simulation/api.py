@@ -39,10 +39,11 @@ def simulate(
     Args:
         data: The users and their examples; a function that loads them, which is called once all
             else has been checked; or in a ServerApp, a `Deployment`.
-        model: A module, which is left as it is; a function that builds one; `"convnet"`,
-            `"linear"` or `"mlp"`; or `"file.py:factory"`. By default the ConvNet for images,
-            and else the MLP.
-        aggregator: A rule, a Flower strategy, or text such as `"superquantile:theta=0.3"`.
+        model: A module, which is left as it is; a function that builds one; a built-in model's
+            name; or `"file.py:factory"`. By default the ConvNet for images, the GRU for text, and
+            else the MLP.
+        aggregator: A rule, a Flower strategy, text such as `"superquantile:theta=0.3"`, or one of
+            the baselines `"local"`, `"central"` and `"constant"`.
         seed: Decides the split, the initial model and every draw.
         preset: `"quick"`, which is the command's default, `"paper"`, `"tenth"` or `"best"`. The
             options override it.

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedrobust._util.arrays import Arrays
+from fedrobust._util.arrays import Arrays, ModelState
 from fedrobust._util.randomness import user_keys
 from fedrobust.data.federation import Federation
+from fedrobust.data.labels import CLASSIFICATION
 from fedrobust.data.split import TEST, split_data
 from fedrobust.metrics.summary import error_statistics
 from fedrobust.models.copying import copied_with
-from fedrobust.models.heads import WithLogits
 from fedrobust.models.loss import predictions
+from fedrobust.models.state import write_state
 from fedrobust.objectives.base import Batch
 from fedrobust.objectives.catalog import parse_attack
 from fedrobust.objectives.renyi import parity
@@ -21,10 +22,9 @@ from fedrobust.results.result import Result
 from fedrobust.runtime.gpus import local_gpus
 from fedrobust.settings import Settings
 from fedrobust.training.examples import Examples, torch_device
-from fedrobust.training.paths.base import own_generator
-from fedrobust.training.trainer import TrainerSetup, user_means
-
-EXAMPLES_PER_PASS = {"cpu": 128, "cuda": 4096}
+from fedrobust.training.paths.base import EXAMPLES_PER_PASS, own_generator
+from fedrobust.training.scoring import user_sums
+from fedrobust.training.trainer import TrainerSetup
 
 
 @dataclass
@@ -38,23 +38,28 @@ class Assessment:
     def include(self, attacks: Iterable[str]) -> None:
         self.attacks = list(dict.fromkeys([*attacks, *self.attacks]))
 
-    def __call__(self, result: Result, known: Arrays) -> Arrays:
+    def __call__(self, result: Result, state: ModelState, known: Arrays) -> Arrays:
         """Return test users' errors under each attack, given those that are known already."""
-        errors = dict(known)
+        errors, users = dict(known), len(result.users["user"])
+        if not result.has_trained_model:  # but all runs have the same columns
+            result.users.update(
+                {f"error under {it}": np.full(users, np.nan) for it in self.attacks}
+            )
+            return errors
         if self._has_groups or set(self.attacks) - set(known):
-            self._measure(result, errors)
+            self._measure(result, state, errors)
         for attack in self.attacks:
             result.summary.setdefault("attacks", {})[attack] = error_statistics(errors[attack])
-            column = np.full(len(result.users["user"]), np.nan)
+            column = np.full(users, np.nan)
             column[result.users["split"] == TEST] = errors[attack]
             result.users[f"error under {attack}"] = column
         return errors
 
     @property
     def _has_groups(self) -> bool:
-        return self.data.groups is not None and self.data.classes > 0
+        return self.data.groups is not None and self.data.task == CLASSIFICATION
 
-    def _measure(self, result: Result, errors: Arrays) -> None:
+    def _measure(self, result: Result, state: ModelState, errors: Arrays) -> None:
         data, settings = self.data, Settings(**result.summary["settings"])
         split = split_data(data, settings)[TEST]
         rows, sizes = split.example_range.rows(
@@ -66,9 +71,9 @@ class Assessment:
         examples.rescale(result.scaling)
         # As the nodes have it: perhaps with its probabilities turned into logits.
         module, loss = copied_with(matched.module, matched.loss)
-        module.to(device).eval()
-        own = module.module if isinstance(module, WithLogits) else module
-        own.load_state_dict(result.model.state_dict())
+        module.to(device).train()
+        write_state(module, state)
+        module.eval()
         model, loss = examples.exposed(module), loss.to(device)
 
         def batches() -> Iterator[Batch]:
@@ -85,4 +90,5 @@ class Assessment:
                 generator.manual_seed(settings.seed)
                 misses = torch.cat([parse_attack(text).errors(model, it) for it in batches()])
             values = (misses * examples.unit).double().cpu().numpy()
-            errors[text] = user_means(values, sizes, loss.counts(data.labels[rows]))
+            counted = loss.counts(data.labels[rows])
+            errors[text] = user_sums(values * counted, sizes) / user_sums(counted, sizes)

@@ -23,7 +23,9 @@ def with_old_defaults(run: RunSpec) -> RunSpec:
         strategy = copy.copy(strategy)
         start_from(strategy, {"fewest_trimmed": 0})
     split = "users" if settings.split == "auto" else settings.split
-    return run._replace(strategy=strategy, settings=replace(settings, split=split, buffers="mean"))
+    stop_on = "p90_error" if settings.stop_on == "tail" else settings.stop_on
+    settings = replace(settings, split=split, buffers="mean", stop_on=stop_on)
+    return run._replace(strategy=strategy, settings=settings)
 
 
 def as_it_was_read(data: Federation, shared: Config) -> Federation:

@@ -12,16 +12,18 @@ import torch
 from fedrobust._util.fingerprints import fingerprint
 from fedrobust._util.terminal import notices
 from fedrobust.data.federation import Federation
-from fedrobust.data.split import given_sizes
+from fedrobust.data.split import RowLayout, given_sizes
 from fedrobust.errors import InputError
 from fedrobust.flower.deployment import Deployment
 from fedrobust.flower.nodes import Nodes
+from fedrobust.metrics.catalog import built_in_text, resolve_metrics
 from fedrobust.models.building import Model, name_of
 from fedrobust.models.loss import load_loss
+from fedrobust.models.tasks import is_own
 from fedrobust.results.environment import hardware, versions
 from fedrobust.results.folder import RunFolder
-from fedrobust.results.identity import identity
-from fedrobust.results.result import Outcome
+from fedrobust.results.identity import identity, own_code
+from fedrobust.results.result import Outcome, Shared
 from fedrobust.results.rows import by_strategy, no_better_than_constant
 from fedrobust.results.tensorboard import require_tensorboard
 from fedrobust.runtime.placement import JobSize, require_device
@@ -34,8 +36,9 @@ from fedrobust.simulation.prepare import Prepared, prepare
 from fedrobust.simulation.progress import Progress
 from fedrobust.simulation.run import Callback
 from fedrobust.simulation.scheduler import Scheduler
-from fedrobust.simulation.suitability import check_suitability
+from fedrobust.simulation.suitability import check_baselines, check_suitability, check_transform
 from fedrobust.simulation.tracker import Job, Tracker
+from fedrobust.training.augmentation import Transform
 from fedrobust.training.trainer import TrainerSetup
 
 
@@ -53,18 +56,23 @@ def launch(
         require_tensorboard()
     with folder or nullcontext():
         data, nodes = _load(source, options)
-        prepared, runs, shared = _check(data, nodes, model, plan, options, folder)
+        prepared, runs, setup, shared = _check(data, nodes, model, plan, options, folder)
         size = JobSize.of(prepared.data.sizes, prepared.module, [run.settings for run in runs])
         # Callbacks run in this process, so they rule out giving each worker a run of its own.
         size = size._replace(runs=1) if callbacks else size
         workers = 0 if nodes else options.workers
 
         with placed(options.device, workers, size, options.ray_address) as placement:
-            setup = TrainerSetup(prepared.match, placement.device, options.precision)
+            setup = replace(setup, device=placement.device)
             initial_model = cache(prepared.initial_model)
-            jobs = [Job(run, initial_model(run.settings.seed), placement.shards) for run in runs]
+            jobs = [
+                Job(run, initial_model(run.settings.seed), placement.shards, setup.metrics)
+                for run in runs
+            ]
             assess = Assessment(prepared.data, setup, options.attacks)
-            tracker = Tracker(jobs, prepared.signature, assess, options.tensorboard)
+            layout = None if nodes else RowLayout(prepared.data)
+            in_common = Shared(prepared.signature, prepared.task, layout)
+            tracker = Tracker(jobs, in_common, assess, options.tensorboard)
             if folder:
                 tracker.use_folder(folder, shared)
 
@@ -99,10 +107,14 @@ def launch(
 def _load(source: Any, options: RunOptions) -> tuple[Federation, Nodes | None]:
     """For a deployment, return its nodes and a stand-in for their data."""
     if isinstance(source, Deployment):
-        if replace(options, progress=True, tensorboard=False) != RunOptions():
+        has_own_metrics = any(
+            not isinstance(it, str) or ".py:" in it for it in options.metrics or ()
+        )
+        rest = replace(options, progress=True, tensorboard=False, metrics=None)
+        if has_own_metrics or rest != RunOptions():
             raise InputError(
-                "a deployment takes only training settings: its nodes choose the rest, such as "
-                "the loss, the scaling and the device"
+                "a deployment takes only training settings and built-in metrics: its nodes choose "
+                "the rest, such as the loss, the scaling and the device"
             )
         return source.stand_in(), source.connected
     data = source() if callable(source) else source
@@ -118,14 +130,19 @@ def _check(
     plan: Plan,
     options: RunOptions,
     folder: RunFolder | None,
-) -> tuple[Prepared, list[RunSpec], dict[str, Any]]:
-    """Return the model, the runs, and what a later call must match to resume them."""
+) -> tuple[Prepared, list[RunSpec], TrainerSetup, dict[str, Any]]:
+    """Also return what a later call must match to resume these runs."""
     old = format1.shared_config(folder)
     if old:
         data = data if nodes else format1.as_it_was_read(data, old)
         model = old["model"] if model is None else model
     loss = load_loss(options.loss) if isinstance(options.loss, str) else options.loss
-    prepared = prepare(data, model, loss, options.scaling, format_1=bool(old))
+    asked = ["error"] if old and options.metrics is None else options.metrics
+    metrics = resolve_metrics(asked, data.task, data.outputs, data.labels)
+    transform = None if options.transform is None else Transform(options.transform, data.fields)
+    prepared = prepare(data, model, loss, options.scaling, task=options.task, format_1=bool(old))
+    if transform:
+        check_transform(prepared, transform)
 
     runs = plan.runs(name_of(prepared.model), has_pixels=data.features.dtype == "uint8")
     if old:
@@ -133,15 +150,20 @@ def _check(
     sizes, given = (nodes.sizes, nodes.given) if nodes else (data.sizes, given_sizes(data))
     runs = [plan.fit_to_users(run, sizes, given) for run in runs]
     check_suitability(prepared, runs, options.attacks)
+    check_baselines(runs, sizes, given, can_pool=not nodes or nodes.are_replicas)
 
     # Before the workers start, so that they inherit the data's fingerprint.
     shared = identity(data, prepared.model, prepared.module, loss)
     shared |= {"precision": options.precision, "scaling": options.scaling}
+    shared["metrics"] = [built_in_text(it) or own_code(it) for it in metrics]
+    shared["task"] = own_code(prepared.task) if is_own(prepared.task) else None
+    shared["transform"] = own_code(transform and transform.function)
     if nodes:
         shared["data_fingerprint"] = nodes.fingerprint
     if runs[0].settings.split == "given":
         shared["given_split"] = fingerprint(given if nodes else data.splits)
-    return prepared, runs, shared
+    setup = TrainerSetup(prepared.match, "cpu", options.precision, metrics, transform)
+    return prepared, runs, setup, shared
 
 
 def _report(outcome: Outcome, data: Federation | None, path: Path) -> None:

@@ -8,11 +8,12 @@ from fedrobust._util.arrays import ModelState
 from fedrobust._util.randomness import Purpose, generator
 from fedrobust.aggregators.server_step import MAX_FAILED_ROUNDS
 from fedrobust.data.split import TEST, VALIDATION
-from fedrobust.errors import DivergedError
+from fedrobust.errors import DivergedError, InputError
 from fedrobust.flower.participants import Participants
-from fedrobust.metrics.summary import error_statistics
+from fedrobust.metrics.summary import defined_statistics, error_statistics
 from fedrobust.results.checkpoint import MonitorState
 from fedrobust.results.history import History
+from fedrobust.settings import LEADING_STATISTICS
 
 ROUNDS_BETWEEN_VALIDATIONS = 10
 # Unless asked for more, the curve comes from a sample, and costs about a twentieth of training.
@@ -22,7 +23,7 @@ MAX_POINTS = 20
 
 
 class Monitor:
-    """Follows the held-out error, and keeps the model that the run should end with."""
+    """Follows the held-out metrics, and keeps the model that the run should end with."""
 
     def __init__(self, participants: Participants, saved: MonitorState) -> None:
         settings = participants.settings
@@ -49,9 +50,22 @@ class Monitor:
         if not self._evaluates(round):
             return {}
         model = self._averaged(model)
-        scores = self._participants.score(model, self._split, round)
-        statistics = error_statistics(scores.errors)
-        watched = statistics[self._settings.stop_on]
+        leading, error = self._participants.metrics[0], self._participants.error
+        metrics = [error] if leading is error else [leading, error]
+        scores = self._participants.score(model, self._split, round, metrics)
+        statistics, stop_on = error_statistics(scores.errors), self._settings.stop_on
+        of_leading = defined_statistics(scores.metrics[leading.name], leading.higher_is_better)
+        if leading is not error:
+            statistics |= {f"{it}_{leading.name}": of_leading[it] for it in LEADING_STATISTICS}
+        if stop_on not in LEADING_STATISTICS:
+            watched = statistics[stop_on]
+        else:
+            watched = -of_leading[stop_on] if leading.higher_is_better else of_leading[stop_on]
+            if self._settings.patience and math.isnan(watched) and np.isfinite(scores.losses).all():
+                raise InputError(
+                    f"patience watches {leading.name}, which is undefined for every validation "
+                    "user; lead with another metric, or hold more out"
+                )
         if self._settings.patience and watched < self._best.get("value", math.inf):
             self._best = model.on_host()._asdict() | {
                 "value": np.array(watched),

@@ -9,7 +9,8 @@ import numpy as np
 from fedrobust._util.code_fingerprints import code_fingerprint
 from fedrobust._util.fingerprints import fingerprint, hashed
 from fedrobust.aggregators.base import Aggregator
-from fedrobust.aggregators.registry import AGGREGATORS
+from fedrobust.aggregators.baselines import Baseline
+from fedrobust.aggregators.registry import STRATEGIES
 from fedrobust.aggregators.running_rule import parameters_of
 
 LONGEST_VALUE = 30
@@ -17,20 +18,24 @@ DIGEST_LENGTH = 6
 _PLAIN = int | float | str | np.generic
 
 
+def is_ours(strategy: object) -> bool:
+    return isinstance(strategy, Aggregator | Baseline)
+
+
 def is_strategy(value: object) -> bool:
     # Whoever has a Flower strategy has imported this.
     flower = sys.modules.get("flwr.serverapp.strategy")
-    return isinstance(value, Aggregator) or bool(flower and isinstance(value, flower.Strategy))
+    return is_ours(value) or bool(flower and isinstance(value, flower.Strategy))
 
 
 def describe(rule: object) -> str:
     """Return a rule's name and its parameters, with a digest of those too long to show.
 
-    >>> describe(AGGREGATORS["tilted"](2))
+    >>> describe(STRATEGIES["tilted"](2))
     'tilted:tilt=2,weighting=size'
     """
-    names: dict[object, str] = {built: name for name, built in AGGREGATORS.items()}
-    prefix = "" if isinstance(rule, Aggregator) else "flower."
+    names: dict[object, str] = {built: name for name, built in STRATEGIES.items()}
+    prefix = "" if is_ours(rule) else "flower."
     name = names.get(type(rule), prefix + type(rule).__name__)
     parameters = ",".join(f"{key}={text}" for key, text in _parameters(rule).items())
     return f"{name}:{parameters}" if parameters else name

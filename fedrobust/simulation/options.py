@@ -2,16 +2,25 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from fedrobust._util.errors import require_choice
 from fedrobust.settings import DEVICES, PRECISIONS, SCALINGS
+
+if TYPE_CHECKING:
+    from fedrobust.metrics.base import Metric
+    from fedrobust.models.tasks import Task
+
+Metrics: TypeAlias = "Sequence[Metric | Callable[..., Any] | str]"
 
 
 class Options(TypedDict, total=False):
     """The fields of `RunOptions` and of `fedrobust.settings.Settings`, which describe them."""
 
     loss: Callable[..., Any] | str | None
+    task: "Task | str | None"
+    metrics: "Metrics | None"
+    transform: Callable[..., Any] | str | None
     attacks: Sequence[str]
     scaling: str
     workers: int | None
@@ -26,6 +35,7 @@ class Options(TypedDict, total=False):
     users_per_round: int | None
     local_epochs: int
     batch_size: int
+    local_optimizer: str
     lr: float
     lr_schedule: str
     momentum: float
@@ -34,6 +44,8 @@ class Options(TypedDict, total=False):
     clip_norm: float | None
     max_local_steps: int | None
     augment: float
+    crop: int
+    flip: float
     objective: str | None
     server_optimizer: str
     server_lr: float | None
@@ -57,8 +69,13 @@ class RunOptions:
 
     Attributes:
         loss: `loss(outputs, targets)`, `"file.py:name"`, or a class in `torch.nn` by name.
+        task: Your own `Task`, or `"file.py:Name"`. By default, the one for the data's labels.
+        metrics: What to measure of each user: names, `Metric`s or functions. The first leads.
+        transform: `transform(inputs)` or `transform(inputs, targets)`, or `"file.py:name"`. It is
+            seeded, and returns a training batch as it was given, with other values.
         attacks: Attacks to score the test users under, such as `"fgsm:epsilon=0.1"`.
-        scaling: `"standard"` also scales arrays for your own model; `"none"` scales nothing.
+        scaling: `"standard"` also scales arrays for your own model, `"imagenet"` scales 8-bit
+            images as most pretrained models expect, and `"none"` scales nothing.
         workers: Ray actors, or 0 for this process. By default it depends on the job's size.
         device: `"cpu"`, `"cuda"`, or `"auto"` for a GPU if there is one.
         precision: Of the operands of matrix products: `"auto"`, `"float32"` or `"bf16"`.
@@ -69,6 +86,9 @@ class RunOptions:
     """
 
     loss: Callable[..., Any] | str | None = None
+    task: "Task | str | None" = None
+    metrics: "Metrics | None" = None
+    transform: Callable[..., Any] | str | None = None
     attacks: Sequence[str] = ()
     scaling: str = "auto"
     workers: int | None = None
@@ -85,6 +105,8 @@ class RunOptions:
         require_choice("precision", self.precision, PRECISIONS)
         attacks = [self.attacks] if isinstance(self.attacks, str) else self.attacks or ()
         object.__setattr__(self, "attacks", tuple(attacks))
+        if self.metrics is not None and not isinstance(self.metrics, list | tuple):
+            object.__setattr__(self, "metrics", [self.metrics])
 
 
 def separate(keywords: Mapping[str, Any]) -> tuple[RunOptions, dict[str, Any]]:

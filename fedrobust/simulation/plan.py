@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fedrobust._util.errors import require_choice
-from fedrobust.aggregators.base import Aggregator
+from fedrobust.aggregators.baselines import Constant, Local
 from fedrobust.data.federation import Indices
 from fedrobust.data.split import TRAIN, split_users
 from fedrobust.errors import InputError
-from fedrobust.settings import DEFAULT_COHORT, Settings, make_settings
-from fedrobust.simulation.naming import method_of
+from fedrobust.settings import ADAM_LR, DEFAULT_COHORT, Settings, make_settings
+from fedrobust.simulation.naming import is_ours, method_of
 from fedrobust.simulation.presets import PRESETS, preset_settings
 from fedrobust.simulation.strategies import Strategy, StrategySpec, Variant
 
@@ -34,6 +34,10 @@ class RunSpec(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.label}, seed {self.settings.seed}"
+
+    @property
+    def has_shared_model(self) -> bool:
+        return not isinstance(self.strategy, Local | Constant)
 
 
 class Plan:
@@ -79,7 +83,7 @@ class Plan:
             RunSpec(
                 variant.label,
                 _copy_of(variant) if are_several else variant.strategy,
-                make_settings({**defaults, **self._settings, **variant.settings, "seed": seed}),
+                _settings_from(defaults, {**self._settings, **variant.settings, "seed": seed}),
                 variant.given_label,
             )
             for seed, variant in itertools.product(self._seeds, self._variants)
@@ -87,15 +91,14 @@ class Plan:
 
     def fit_to_users(self, run: RunSpec, sizes: Indices, given: Indices | None) -> RunSpec:
         """Fill in the split and the cohort's size, which a default or preset may have too large."""
-        is_ours = isinstance(run.strategy, Aggregator)
-        if not (is_ours or run.settings.server_is_plain):
+        if not (is_ours(run.strategy) or run.settings.server_is_plain):
             raise InputError(
                 f"{run.label} makes its own server step, so it takes no server settings"
             )
         settings = run.settings.with_split(len(sizes), has_own_split=given is not None)
         training_users = len(split_users(sizes, settings, given)[TRAIN].users)
         # Without a preset, Flower's strategies sample for themselves.
-        if not settings.users_per_round and (is_ours or self._preset):
+        if not settings.users_per_round and (is_ours(run.strategy) or self._preset):
             wanted = preset_settings(self._preset).get("users_per_round", DEFAULT_COHORT)
             settings = replace(settings, users_per_round=min(wanted, training_users))
         return run._replace(settings=settings)
@@ -106,6 +109,12 @@ def as_list(values: Any) -> list[Any]:
     return (
         list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
     )
+
+
+def _settings_from(defaults: dict[str, Any], given: dict[str, Any]) -> Settings:
+    """Default rates are SGD's, and far too high for Adam."""
+    is_adam = given.get("local_optimizer", "sgd") != "sgd"
+    return make_settings(defaults | ({"lr": ADAM_LR} if is_adam else {}) | given)
 
 
 def _copy_of(variant: Variant) -> Strategy:

@@ -8,6 +8,7 @@ from torch import nn
 
 from fedrobust._util.terminal import notices
 from fedrobust.data.federation import Federation
+from fedrobust.data.labels import CLASSIFICATION, SEQUENCE
 from fedrobust.data.scaling import (
     ARRAY,
     NONE,
@@ -30,11 +31,15 @@ from fedrobust.models.building import (
     name_of,
     reseeded,
 )
-from fedrobust.models.checks import check_model, probe_inputs
-from fedrobust.models.copying import copied_with
+from fedrobust.models.checks import check_model, lacks_a_tensor, probe_inputs, unscaled
+from fedrobust.models.constants import checksums, constants, share_frozen_parameters
+from fedrobust.models.copying import copied, copied_with
 from fedrobust.models.loss import Loss, LossFunction
 from fedrobust.models.matching import Match, Sample, match
 from fedrobust.models.networks import SMALLEST_IMAGE
+from fedrobust.models.pretrained import IMAGENET, expected_normalization
+from fedrobust.models.state import keep_unsaved_buffers_in_place
+from fedrobust.models.tasks import Called, Task, is_own, overrides, task_for
 from fedrobust.results.predictor import ModelSignature
 
 SAMPLE_ROWS = 6
@@ -49,19 +54,36 @@ class Prepared:
     model: Model
     module: nn.Module
     match: Match
+    task: Task
+    vocabulary: int
 
     @property
     def signature(self) -> ModelSignature:
         data, match = self.data, self.match
         pixels = match.scaling.inputs == PIXELS
         return ModelSignature(
-            data.example_shape, data.classes, pixels, match.tokens, match.threshold, data.schema
+            data.example_shape,
+            data.classes,
+            pixels,
+            match.tokens,
+            match.threshold,
+            data.schema,
+            task=data.task,
+            target_shape=data.labels.shape[1:],
+            fields=data.fields,
+            vocabulary=self.vocabulary,
+            own_task=type(self.task).__name__ if is_own(self.task) else None,
         )
 
     def initial_model(self, seed: int) -> nn.Module:
-        drawn = build_model(self.model, self.data.example_shape, self.data.classes or 1, seed)
+        if constants(self.module) and (seed == 0 or isinstance(self.model, nn.Module)):
+            return copied(self.module)  # rather than load the backbone again
+        data = self.data
+        facts = {"vocabulary": self.vocabulary, "task": data.task}
+        drawn = build_model(self.model, data.example_shape, data.outputs, seed, **facts)
         drawn = as_in_format_1(drawn, self.model) if self.match.format_1 else drawn
-        return reseeded(self.module, materialized(drawn, self.data, seed))
+        materialized(Called(drawn, self.task, data.fields), data, seed)
+        return reseeded(self.module, drawn)
 
     def described_inputs(self) -> list[str]:
         """Say what the model is given."""
@@ -69,7 +91,12 @@ class Prepared:
         if data.schema:
             unscaled = ["none of them is scaled"] if kind == NONE else []
             return [*data.schema.described(), *unscaled]
-        size = " x ".join(map(str, data.example_shape))
+        if len(data.fields) > 1:
+            return [f"{it.name}: {_size(it.shape)} of {it.dtype}" for it in data.fields]
+        size = _size(data.example_shape)
+        if self.match.scaling.mean:
+            mean, std = self.match.scaling.mean, self.match.scaling.std
+            return [f"{size} 8-bit values over 255, less {mean}, over {std}"]
         if self.match.tokens:
             return [f"{size} tokens"]
         ways = {PIXELS: "8-bit values, centred and scaled", ARRAY: "numbers, standardised"}
@@ -82,29 +109,89 @@ def prepare(
     loss: LossFunction | None = None,
     scaling: str = "auto",
     *,
+    task: Task | str | None = None,
     outputs: int | None = None,
     format_1: bool = False,
 ) -> Prepared:
     """`format_1` keeps to what the runs of such a folder were begun with."""
     if not format_1 and (model is None or is_built_in(model)):
         data = _as_images(data, model)
-    model = default_model(data.example_shape) if model is None else model
-    shape, outputs = data.example_shape, outputs or data.classes or 1
-    module, loss = build_with_loss(model, loss, shape, outputs, seed=0)
-    module = as_in_format_1(module, model) if format_1 else module
+    if data.fields and (model is None or is_built_in(model)):
+        raise InputError("no built-in model takes inputs by name; pass your own")
+    model = default_model(data) if model is None else model
+    its_task, outputs = task_for(data.task, task), outputs or data.outputs
+    # A token that is predicted may also be given later.
+    vocabulary = data.vocabulary and max(data.vocabulary, outputs if data.task == SEQUENCE else 0)
+
+    def built() -> Prepared:
+        shape = data.example_shape
+        module, its_loss = build_with_loss(model, loss, shape, outputs, 0, vocabulary, data.task)
+        module = as_in_format_1(module, model) if format_1 else module
+        unchecked = Match(module, Loss(its_loss, task=its_task, fields=data.fields))
+        return Prepared(
+            data, model, module, replace(unchecked, format_1=format_1), its_task, vocabulary
+        )
+
+    first = built()
+    if not format_1:
+        share_frozen_parameters(first.module)
+    before = checksums(first.module)
+    if not before:
+        return _checked(first, scaling)
+    # The checks' copies share the frozen parameters, which holds only if none changes them.
+    try:
+        checked = _checked(first, scaling)
+        changes_them = bool(checked.match.behaviour and checked.match.behaviour.changing)
+        if not changes_them and checksums(first.module) == before:
+            keep_unsaved_buffers_in_place(checked.module)
+            return checked
+    except InputError:
+        if checksums(first.module) == before:
+            raise
+    return _checked(built(), scaling)
+
+
+def _checked(prepared: Prepared, scaling: str) -> Prepared:
+    data, module, task, given = prepared.data, prepared.module, prepared.task, prepared.match
+    built_in = is_built_in(prepared.model)
+    if data.fields or overrides(task, "forward") or (not built_in and lacks_a_tensor(module, data)):
+        module = Called(module, task, data.fields)
     extremes = probe_inputs(materialized(module, data, seed=0), data)
-    tokens = not extremes.is_floating_point()
+    tokens = len(data.fields) > 1 or not extremes.is_floating_point()
     if tokens:
-        check_model(module, extremes)
+        check_model(module, extremes, data.fields)
 
     kind = ScalingKind()
     if scaling != "none" and not tokens:
-        kind = scaling_kind(data, scaling == "standard" or (is_built_in(model) and not format_1))
-    sample = Sample(_sample_inputs(data, kind, tokens), data.labels, data.classes)
-    given = Match(module, Loss(loss).to(torch.device("cpu")), kind, tokens)
-    if format_1:
-        return Prepared(data, model, module, replace(_unmatched(given, sample), format_1=True))
-    return Prepared(data, model, module, match(given, sample, is_built_in(model)))
+        kind = scaling_kind(data, scaling == "standard" or (built_in and not given.format_1))
+    if scaling == "imagenet" or (
+        scaling == "auto" and kind.inputs == PIXELS and not given.format_1
+    ):
+        kind = _for_pretrained(kind, data.example_shape, module, scaling)
+    sample = Sample(_sample_inputs(data, kind, tokens), data.labels)
+    loss = given.loss.to(torch.device("cpu"))
+    given = replace(given, module=module, loss=loss, scaling=kind, tokens=tokens)
+    matched = _unmatched(given, sample) if given.format_1 else match(given, sample, built_in)
+    return replace(prepared, match=matched)
+
+
+def _for_pretrained(
+    kind: ScalingKind, shape: tuple[int, ...], module: nn.Module, scaling: str
+) -> ScalingKind:
+    is_image = kind.inputs == PIXELS and len(shape) == 3
+    if scaling == "imagenet" and not (is_image and {1, 3} & {shape[0], shape[2]}):
+        raise InputError("scaling 'imagenet' is for 8-bit images of one or three channels")
+    expected = IMAGENET if scaling == "imagenet" else is_image and expected_normalization(module)
+    if not expected:
+        return kind
+    mean, std = expected
+    if len(mean) not in (shape[0], shape[2]):  # grey images
+        mean, std = (float(np.mean(mean)),), (float(np.mean(std)),)
+    return kind._replace(mean=mean, std=std)
+
+
+def _size(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape)) or "1"
 
 
 def _as_images(data: Federation, model: Model | None) -> Federation:
@@ -123,7 +210,7 @@ def _sample_inputs(data: Federation, kind: ScalingKind, tokens: bool) -> torch.T
     rows = np.linspace(0, len(data.labels) - 1, ROWS_FOR_ROUGH_SCALING).astype(np.int64)
     features = data.features[rows[:: ROWS_FOR_ROUGH_SCALING // SAMPLE_ROWS]]
     if tokens:
-        return torch.from_numpy(features).long()
+        return unscaled(features)
     scaling = fit_scaling(kind, data.example_shape, [take_totals(data, [rows])])
     lost = (scaling.factor == 0) & (np.ptp(data.features[rows], axis=0) > 0)
     if kind.inputs == ARRAY and lost.any():
@@ -153,5 +240,5 @@ def _unmatched(given: Match, sample: Sample) -> Match:
             style="yellow",
         )
     loss = replace(given.loss, threshold=given.loss.tipping_point())
-    is_binary = sample.classes and outputs[0].numel() == 1
+    is_binary = sample.kind == CLASSIFICATION and outputs[0].numel() == 1
     return replace(given, loss=loss, threshold=loss.threshold if is_binary else 0.0)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedrobust.settings import MODELS
+from fedrobust.settings import PAPER_MODELS
 
 _QUICK = {"rounds": 200, "users_per_round": 20, "lr": 0.4, "lr_schedule": "cosine"}
 _PAPER = {"rounds": 1000, "users_per_round": 100, "lr": 0.32, "lr_schedule": "step"}
@@ -33,7 +33,7 @@ TUNED_RULES: dict[tuple[str | None, str], dict[str, Any]] = {
 def preset_settings(preset: str | None, model: str = "", has_pixels: bool = True) -> dict[str, Any]:
     if preset is None:
         return {}
-    if preset == "quick" and not (model in MODELS and has_pixels):  # which it was tuned on
+    if preset == "quick" and not (model in PAPER_MODELS and has_pixels):  # which it was tuned on
         return _CAUTIOUS
     settings, by_model = PRESETS[preset]
     return settings | by_model.get(model, {})

@@ -4,28 +4,29 @@ import copy
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from fedrobust._util.arrays import Arrays, ModelState
+from fedrobust._util.arrays import ModelState
 from fedrobust._util.errors import wrap_user_errors
 from fedrobust.aggregators.base import Aggregator
-from fedrobust.data.split import TEST, VALIDATION
+from fedrobust.aggregators.baselines import Central
+from fedrobust.data.split import TEST
 from fedrobust.errors import FedrobustError
-from fedrobust.flower.constant import score_constant
+from fedrobust.flower.central import CentralServer
 from fedrobust.flower.interop.stock import StockServer
 from fedrobust.flower.nodes import Nodes
-from fedrobust.flower.participants import Participants
+from fedrobust.flower.participants import Cohorts, Participants
 from fedrobust.flower.server import Server
-from fedrobust.metrics.summary import error_statistics
+from fedrobust.metrics.base import Metric
 from fedrobust.models.state import read_state, with_state
 from fedrobust.results.checkpoint import Ending, RunState
 from fedrobust.results.history import History
+from fedrobust.simulation.ending import summary_of, user_columns
 from fedrobust.simulation.monitoring import Monitor, diverged
-from fedrobust.simulation.naming import describe
 from fedrobust.simulation.plan import RunSpec
 from fedrobust.training.requests import Scores
 
@@ -63,14 +64,25 @@ Callback = Callable[[RoundReport], object]
 class Run:
     """Trains `module`'s numbers, from a saved state, in segments that each end in a new one."""
 
-    def __init__(self, nodes: Nodes, module: nn.Module, spec: RunSpec, saved: RunState) -> None:
+    def __init__(
+        self,
+        nodes: Nodes,
+        module: nn.Module,
+        spec: RunSpec,
+        saved: RunState,
+        metrics: Sequence[Metric] = (),
+    ) -> None:
         self._module, self._spec, self._settings = module, spec, spec.settings
-        self.participants = Participants(nodes, spec.settings)
-        self.server: Server | StockServer
-        if isinstance(spec.strategy, Aggregator):
-            self.server = Server(spec.strategy, self.participants, saved.server)
+        strategy: Any = spec.strategy
+        cohorts = Cohorts.POOLED if isinstance(strategy, Central) else Cohorts.DRAWN
+        self.participants = Participants(nodes, spec.settings, metrics, cohorts)
+        self.server: Server | StockServer | CentralServer
+        if isinstance(strategy, Aggregator):
+            self.server = Server(strategy, self.participants, saved.server)
+        elif isinstance(strategy, Central):
+            self.server = CentralServer(self.participants)
         else:
-            self.server = StockServer(spec.strategy, self.participants, module)
+            self.server = StockServer(strategy, self.participants, module)
         # A copy, since Ray hands arrays over read-only.
         self._model = copy.deepcopy(saved.model) or read_state(module)
         self._history = History(saved.history)
@@ -83,6 +95,9 @@ class Run:
         done = len(self._history)
         stopped = self._stopped or self._monitor.is_out_of_patience(done)
         return stopped or done >= self._settings.rounds
+
+    def caveat(self) -> str | None:
+        return self.server.caveat()
 
     def advance(self, seconds: float = math.inf, callbacks: Sequence[Callback] = ()) -> RunState:
         """Train for about this long, or to the end if the strategy cannot be saved."""
@@ -125,7 +140,7 @@ class Run:
     def _ending(self) -> Ending:
         participants, model = self.participants, self._monitor.final_model(self._model.on_host())
         scores = {
-            name: participants.score(model, split)
+            name: participants.score(model, split, metrics=participants.metrics)
             for name, split in participants.splits.items()
             if len(split.users)
         }
@@ -134,7 +149,11 @@ class Run:
         if self.server.tally:
             ids = participants.nodes.users[training.users]
             weights = {"user": ids, "examples": training.sizes} | self.server.tally
-        summary, users = self._summary(scores), self._users(scores)
+        summary = summary_of(self._spec, participants, scores, self._history)
+        summary["best_round"] = self._monitor.best_round
+        if caveat := self.caveat():
+            summary["caveat"] = caveat
+        users = user_columns(participants, scores)
         return Ending(summary, model, participants.scaling, users, weights)
 
     def _require_trained(self, test: Scores) -> None:
@@ -150,44 +169,6 @@ class Run:
             start = participants.score(read_state(self._module), participants.splits[TEST])
             if test.errors.mean() > BLOW_UP * start.errors.mean() > 0:
                 raise diverged(rounds)
-
-    def _users(self, scores: dict[str, Scores]) -> Arrays:
-        """Return the columns of `users.csv`, user by user."""
-        splits = [self.participants.splits[name] for name in scores]
-        positions = np.concatenate([split.users for split in splits])
-        columns = {
-            "user": self.participants.nodes.users[positions],
-            "split": np.repeat(list(scores), [len(split.users) for split in splits]),
-            "examples": np.concatenate([split.sizes for split in splits]),
-            "loss": np.concatenate([it.losses for it in scores.values()]),
-            "error": np.concatenate([it.errors for it in scores.values()]),
-        }
-        order = np.argsort(positions, kind="stable")
-        return {name: column[order] for name, column in columns.items()}
-
-    def _summary(self, scores: dict[str, Scores]) -> dict[str, Any]:
-        nodes, history = self.participants.nodes, self._history
-        summary: dict[str, Any] = {
-            "strategy": self._spec.label,
-            "seed": self._settings.seed,
-            "rounds": len(history),
-            **error_statistics(scores[TEST].errors),
-            "constant": score_constant(nodes, self.participants.splits),
-            "seconds_per_round": float(np.median(history["seconds"])),
-            "users_failed": sum(history["users_failed"]),
-            "users_dropped": sum(history["users_dropped"]),
-            "best_round": self._monitor.best_round,
-            "dataset": nodes.dataset,
-            "task": "classification" if nodes.classes else "regression",
-            "aggregator": describe(self._spec.strategy),
-            "training_path": self.participants.training_path,
-            "settings": asdict(self._settings),
-        }
-        if VALIDATION in scores:
-            summary[VALIDATION] = error_statistics(scores[VALIDATION].errors)
-        if caveat := self.server.caveat():
-            summary["caveat"] = caveat
-        return summary
 
 
 def _is_true(answer: Any) -> bool:

@@ -16,6 +16,7 @@ from fedrobust.results.checkpoint import RunState
 from fedrobust.runtime.placement import Placement
 from fedrobust.runtime.start import start_workers
 from fedrobust.runtime.workers import Handler, InProcessWorker, Workers
+from fedrobust.simulation.baselines import BaselineRun
 from fedrobust.simulation.progress import Progress
 from fedrobust.simulation.run import Callback, RoundReport, Run
 from fedrobust.simulation.tracker import Job, Tracker
@@ -38,9 +39,11 @@ class Segment(NamedTuple):
     caveat: str | None
 
     @classmethod
-    def of(cls, run: Run, seconds: float, callbacks: Sequence[Callback] = ()) -> "Segment":
+    def of(
+        cls, run: Run | BaselineRun, seconds: float, callbacks: Sequence[Callback] = ()
+    ) -> "Segment":
         state = run.advance(seconds, callbacks)
-        return cls(state, run.participants.training_path, run.server.caveat())
+        return cls(state, run.participants.training_path, run.caveat())
 
 
 class Scheduler:
@@ -69,7 +72,7 @@ class Scheduler:
         def show(report: RoundReport) -> None:
             self._progress.show(job.spec, report.round)
 
-        run = Run(nodes, job.module, job.spec, job.state)
+        run = _run_of(job, nodes)
         self._progress.say_once("Training path", run.participants.training_path)
         self._progress.show(job.spec, job.state.rounds_done)
         while not self._tracker.is_finished(job):
@@ -107,6 +110,8 @@ class Scheduler:
         if segment.caveat:
             self._progress.say_once(job.spec.label, segment.caveat, is_warning=True)
         if segment.state.ending:
+            if not job.spec.has_shared_model:
+                self._progress.show(job.spec, job.spec.settings.rounds)
             self._progress.finish(job.spec, segment.state)
         self._tracker.keep(job, segment.state)
         job.seconds = TRAINING_PER_CHECKPOINT_COST * (time.perf_counter() - paused_at)
@@ -122,13 +127,19 @@ def nodes_on(workers: Workers) -> NodesFor:
     return cache(lambda shards: Nodes(WorkerGrid(workers, shards)))
 
 
+def _run_of(job: Job, nodes: Nodes) -> Run | BaselineRun:
+    if job.spec.has_shared_model:
+        return Run(nodes, job.module, job.spec, job.state, job.metrics)
+    return BaselineRun(nodes, job.module, job.spec, job.metrics)
+
+
 def _host_of_runs(setup: TrainerSetup, data: Federation) -> Handler:
     """Act as both the server and the nodes, and take each job one segment further."""
     nodes_for = nodes_on(InProcessWorker(simulated_node(setup, data)))
 
     def advance(job: Job) -> Segment | FedrobustError:
         try:
-            run = Run(nodes_for(job.shards), job.module, job.spec, job.state)
+            run = _run_of(job, nodes_for(job.shards))
             return Segment.of(run, job.seconds)
         except FedrobustError as error:
             return error

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from fedrobust._util.specs import Spec, parse_spec
 from fedrobust.aggregators.base import Aggregator
-from fedrobust.aggregators.registry import AGGREGATORS, WithSettings
+from fedrobust.aggregators.baselines import WITHOUT_FEDERATION, Baseline
+from fedrobust.aggregators.registry import STRATEGIES, WithSettings
 from fedrobust.errors import InputError
 from fedrobust.settings import OWN_SETTINGS
 from fedrobust.simulation.naming import describe, is_strategy
@@ -14,7 +15,7 @@ from fedrobust.simulation.presets import TUNED_RULES
 if TYPE_CHECKING:
     from fedrobust.flower.interop.stock import FlowerStrategy
 
-Strategy: TypeAlias = "Aggregator | FlowerStrategy"
+Strategy: TypeAlias = "Aggregator | Baseline | FlowerStrategy"
 
 
 class Variant(NamedTuple):
@@ -46,6 +47,13 @@ class StrategySpec:
 
     def is_open(self, key: str) -> bool:
         """Whether the strategy takes this key, and has no value for it yet."""
+        factory = self._spec.factory
+        if (
+            isinstance(factory, type)
+            and issubclass(factory, Baseline)
+            and key in WITHOUT_FEDERATION
+        ):
+            return False
         return key not in self._spec.values and (key in self._parameters or key in OWN_SETTINGS)
 
     def build(self, **varied: Any) -> Variant:
@@ -56,6 +64,8 @@ class StrategySpec:
         if isinstance(built, WithSettings):
             settings = built.settings | settings
             built = built.aggregator
+        if isinstance(built, Baseline):
+            settings |= WITHOUT_FEDERATION
         label = self._name if self._label is None else str(self._label)
         if varied:
             label += "," if "=" in label else ":"
@@ -68,7 +78,7 @@ def _parsed(text: str) -> Spec:
         from fedrobust.flower.interop.stock import FLOWER_STRATEGIES
 
         return parse_spec("strategy", text, FLOWER_STRATEGIES, files=True)
-    return parse_spec("strategy", text, AGGREGATORS, files=True)
+    return parse_spec("strategy", text, STRATEGIES, files=True)
 
 
 def _checked(strategy: Any) -> Strategy:

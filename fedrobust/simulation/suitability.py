@@ -9,13 +9,17 @@ from torch import nn
 from fedrobust._util.errors import first_line
 from fedrobust._util.randomness import user_keys
 from fedrobust._util.seeding import seeded_globals
+from fedrobust.aggregators.baselines import Central, Local
 from fedrobust.aggregators.coordinatewise import MIN_USERS_TO_TRIM, TrimmedMean
-from fedrobust.data.federation import Federation
-from fedrobust.data.split import split_data
+from fedrobust.data.federation import Federation, Indices
+from fedrobust.data.labels import PADDING, SEQUENCE
+from fedrobust.data.split import TEST, TRAIN, VALIDATION, split_data, split_users
 from fedrobust.errors import InputError
 from fedrobust.models.building import has_channels_last
+from fedrobust.models.checks import unscaled
 from fedrobust.models.copying import copied
 from fedrobust.models.loss import Loss
+from fedrobust.models.tasks import named_inputs, overrides
 from fedrobust.objectives import FiniteMax, Renyi, Trades, Wasserstein
 from fedrobust.objectives.base import eval_mode, input_gradient
 from fedrobust.objectives.catalog import parse_attack, parse_objective
@@ -23,22 +27,79 @@ from fedrobust.results.predictor import ModelSignature
 from fedrobust.settings import Settings
 from fedrobust.simulation.plan import RunSpec
 from fedrobust.simulation.prepare import Prepared
-from fedrobust.training.examples import MAX_CLASSES_PROBED
+from fedrobust.training.augmentation import Transform
+from fedrobust.training.examples import MAX_CLASSES_PROBED, Examples
+
+ROWS_TRIED = 8
 
 
 def check_suitability(prepared: Prepared, runs: list[RunSpec], attacks: Sequence[str]) -> None:
-    shape = prepared.data.example_shape
-    if any(run.settings.augment for run in runs) and (len(shape) != 3 or has_channels_last(shape)):
-        raise InputError(
-            f"augment needs images of shape (channels, height, width); the examples have {shape}"
-        )
-    if prepared.match.loss.ignored:
+    for run in runs:
+        _require_images_to_augment(prepared, run.settings)
+    if prepared.data.task == SEQUENCE:
+        _require_shifted_targets(prepared)
+    if prepared.match.loss.ignored or prepared.data.task == SEQUENCE:
         for settings in {run.settings.seed: run.settings for run in runs}.values():
             _require_counted_rows(prepared.data, prepared.match.loss, settings)
     if not prepared.match.format_1:
         for run in runs:
             _require_users_to_trim(run)
     _check_objectives(prepared, runs, attacks)
+
+
+def check_baselines(
+    runs: list[RunSpec], sizes: Indices, given: Indices | None, can_pool: bool
+) -> None:
+    for run in runs:
+        if isinstance(run.strategy, Central) and not can_pool:
+            raise InputError("central pools all users' examples, but they are on different nodes")
+        if not isinstance(run.strategy, Local):
+            continue
+        splits = split_users(sizes, run.settings, given)
+        held_out = np.union1d(splits[TEST].users, splits[VALIDATION].users)
+        if unseen := len(np.setdiff1d(held_out, splits[TRAIN].users)):
+            raise InputError(
+                f"local trains each user on their own examples, but {unseen:,} held-out users have "
+                "none to train on; give all the runs compared split='within' (--split within)"
+            )
+        if isinstance(parse_objective(run.settings.objective), Renyi):
+            raise InputError("local cannot take the Rényi objective, which a cohort shares")
+
+
+def check_transform(prepared: Prepared, transform: Transform) -> None:
+    data, match = prepared.data, prepared.match
+    rows = np.arange(min(len(data.labels), ROWS_TRIED))
+    few = data.regrouped(rows, data.users[:1], np.array([0, len(rows)]))
+    examples = Examples(few, torch.device("cpu"), match.tokens)
+    with seeded_globals(0):
+        transform.apply(examples.inputs(torch.from_numpy(rows)), examples.labels)
+
+
+def _require_images_to_augment(prepared: Prepared, settings: Settings) -> None:
+    shape = prepared.data.example_shape
+    are_images = len(shape) == 3 and not (has_channels_last(shape) or prepared.match.tokens)
+    for name in ("augment", "crop", "flip"):
+        if getattr(settings, name) and not are_images:
+            raise InputError(
+                f"{name} needs images of shape (channels, height, width); the examples have {shape}"
+            )
+    if settings.crop and settings.crop >= min(shape[1:]):
+        raise InputError(f"crop must be less than the images' side; got {settings.crop}")
+
+
+def _require_shifted_targets(prepared: Prepared) -> None:
+    """Hugging Face's language models shift their `labels` themselves. Here nothing does."""
+    names = [type(part).__name__ for part in prepared.module.modules()]
+    if not any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
+        return
+    data = prepared.data
+    targets = torch.from_numpy(data.labels[:ROWS_TRIED].copy())
+    for tokens in named_inputs(unscaled(data.features[:ROWS_TRIED]), data.fields).values():
+        if tokens.shape == targets.shape and (tokens == targets)[targets != PADDING].all():
+            raise InputError(
+                "y repeats the input tokens, so the model would learn to copy them; give each "
+                "position the token that follows it, as in x[:, :-1] and x[:, 1:]"
+            )
 
 
 def _require_users_to_trim(run: RunSpec) -> None:
@@ -51,11 +112,12 @@ def _require_users_to_trim(run: RunSpec) -> None:
 
 
 def _require_counted_rows(data: Federation, loss: Loss, settings: Settings) -> None:
+    has_target = loss.counts(data.labels).reshape(len(data.labels), -1).any(axis=1)
     for name, split in split_data(data, settings).items():
         rows, sizes = split.example_range.rows(
             data, split.users, user_keys(data.users[split.users])
         )
-        counted = np.repeat(split.users, sizes)[loss.counts(data.labels[rows])]
+        counted = np.repeat(split.users, sizes)[has_target[rows]]
         without = np.setdiff1d(split.users, counted)
         if len(without):
             raise InputError(
@@ -70,6 +132,8 @@ def _check_objectives(prepared: Prepared, runs: list[RunSpec], attacks: Sequence
     texts = dict.fromkeys(run.settings.objective for run in runs)
     chosen = {text: parse_objective(text) for text in texts if text}
     for text, part in (*chosen.items(), *((text, parse_attack(text)) for text in attacks)):
+        if data.labels.ndim > 1 or overrides(prepared.task, "loss"):
+            raise InputError(f"{text} needs one label or amount an example, and a built-in task")
         if isinstance(part, FiniteMax | Trades | Renyi) and (
             (signature.threshold and loss.threshold) or not data.classes
         ):

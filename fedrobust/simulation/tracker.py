@@ -1,6 +1,7 @@
 """Keeps each run's state, result or failure, in memory and in the run folder if there is one."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -8,10 +9,10 @@ from torch import nn
 
 from fedrobust._util.terminal import notices
 from fedrobust.errors import DivergedError, FedrobustError, InputError, WriteError
+from fedrobust.metrics.base import Metric
 from fedrobust.results.checkpoint import Failure, RunState
 from fedrobust.results.folder import LOGS, RunFiles, RunFolder
-from fedrobust.results.predictor import ModelSignature
-from fedrobust.results.result import Outcome, Result
+from fedrobust.results.result import Outcome, Result, Shared
 from fedrobust.results.tensorboard import log_rounds
 from fedrobust.simulation.assessment import Assessment
 from fedrobust.simulation.naming import method_of
@@ -31,6 +32,7 @@ class Job:
     spec: RunSpec
     module: nn.Module
     shards: int
+    metrics: Sequence[Metric] = ()
     state: RunState = field(default_factory=RunState)
     seconds: float = 0.0
 
@@ -39,9 +41,9 @@ class Tracker:
     """A lone run's error is raised. Among several, it is recorded and the others go on."""
 
     def __init__(
-        self, jobs: list[Job], signature: ModelSignature, assess: Assessment, tensorboard: bool
+        self, jobs: list[Job], shared: Shared, assess: Assessment, tensorboard: bool
     ) -> None:
-        self._jobs, self._signature = jobs, signature
+        self._jobs, self._shared = jobs, shared
         self._assess, self._tensorboard = assess, tensorboard
         self.folder: RunFolder | None = None
         self._files: dict[Job, RunFiles] = {}
@@ -132,15 +134,15 @@ class Tracker:
                 notices.print(f"{job.spec.name} has lost its checkpoint, so it is trained again")
         elif state.ending.summary["settings"]["rounds"] == rounds:
             self._finish(job)
-        elif state.server:
+        elif state.server or not job.spec.has_shared_model:
             job.state = replace(state, ending=None, earlier=state)
         else:
             raise InputError(f"cannot extend {job.spec.name}: its strategy's state was not saved")
 
     def _result(self, job: Job, state: RunState) -> Result:
         assert state.ending
-        result = Result.of(state.ending, state.history, job.module, self._signature)
-        state.ending.attacks = self._assess(result, state.ending.attacks)
+        result = Result.of(state.ending, state.history, job.module, self._shared)
+        state.ending.attacks = self._assess(result, state.ending.model, state.ending.attacks)
         return result
 
     def _finish(self, job: Job) -> None:

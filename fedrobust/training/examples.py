@@ -50,7 +50,7 @@ class Examples:
         self.device, self.are_tokens, self.are_pixels = device, tokens, scaling == PIXELS
         self.shape = federation.example_shape
         self.has_gaps = federation.schema is not None
-        self.is_regression = federation.task == "regression"
+        self.task, self.is_regression = federation.task, federation.task == "regression"
         with warnings.catch_warnings():
             # Workers share the arrays read-only, and nothing here writes to them.
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
@@ -60,21 +60,23 @@ class Examples:
             self.groups = None if groups is None else torch.from_numpy(groups).to(device)
         self.factor = torch.ones(self.shape, device=device)
         self.offset = torch.zeros(self.shape, device=device)
-        self._target = torch.tensor([1.0, 0.0], device=device)
-        self.unit, self.origin = self._target  # views, which follow `rescale`
+        amounts = self.labels.shape[1:] if self.is_regression else ()
+        self.unit = torch.ones(amounts, device=device)
+        self.origin = torch.zeros(amounts, device=device)
         self.units = None
         if scaling in (PIXELS, ARRAY):
             self.units = _Units(self.factor, self.offset, 255 if self.are_pixels else 1)
 
     def rescale(self, scaling: Scaling) -> None:
         # In place, because CUDA graphs hold these addresses.
-        for ours, given in zip((self.factor, self.offset, self._target), scaling, strict=True):
-            ours.copy_(torch.from_numpy(given))
+        held = self.factor, self.offset, self.unit, self.origin
+        for ours, given in zip(held, (*scaling[:2], *scaling.target), strict=True):
+            ours.copy_(torch.as_tensor(given))
 
     def inputs(self, rows: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         raw = self.features.index_select(0, rows.flatten()).unflatten(0, rows.shape)
         if self.are_tokens:
-            return raw.long()
+            return raw if raw.is_floating_point() else raw.long()
         scaled = torch.addcmul(self.offset, raw, self.factor, out=out)
         return scaled.nan_to_num_(0) if self.has_gaps else scaled
 
@@ -100,7 +102,8 @@ class Examples:
         return torch.from_numpy(rows).to(self.device)
 
     def one_of_each_class(self) -> torch.Tensor:
-        classes = self.labels[:0] if self.is_regression else self.labels.bincount().nonzero()
+        has_classes = self.labels.ndim == 1 and not self.is_regression
+        classes = self.labels.bincount().nonzero() if has_classes else self.labels[:0]
         rows = [
             int((self.labels == label).byte().argmax()) for label in classes[:MAX_CLASSES_PROBED]
         ]

@@ -13,7 +13,7 @@ BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
 
 class LocalStep(NamedTuple):
-    """`torch.optim`'s SGD, Adam or AdamW, on a gradient that is clipped and gains the proximal term.
+    """PyTorch's SGD, Adam or AdamW, on a gradient that is clipped and gains the proximal term.
 
     A user's memory starts from zero in each round.
     """

@@ -14,13 +14,22 @@ Weights = NDArray[np.float64] | None
 
 
 class Plan(NamedTuple):
-    """What stays the same throughout a run, and decides the shapes that a path is built for."""
+    """What stays the same throughout a run, and decides the shapes that a path is built for.
+
+    `user_steps` is about how many local steps the run takes in all. With `pooled`, a round draws
+    that many rows from all the users that it names, and trains on them as one user's.
+    """
 
     batch_size: int
     largest_cohort: int
     epochs: int = 1
     augment: float = 0.0
     objective: str = ""
+    crop: int = 0
+    flip: float = 0.0
+    optimizer: str = "sgd"
+    user_steps: int = 0
+    pooled: int = 0
 
 
 class LocalWork(NamedTuple):
@@ -33,10 +42,21 @@ class LocalWork(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Each user's mean loss, and their error rate or mean absolute error."""
+    """Each user's mean loss, and their value of each metric by its name."""
 
     losses: NDArray[np.float64]
-    errors: NDArray[np.float64]
+    metrics: dict[str, NDArray[np.float64]]
+
+    @property
+    def errors(self) -> NDArray[np.float64]:
+        return self.metrics["error"]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        """Join the scores of consecutive groups of users."""
+        names = parts[0].metrics
+        metrics = {name: np.concatenate([it.metrics[name] for it in parts]) for name in names}
+        return cls(np.concatenate([it.losses for it in parts]), metrics)
 
 
 class CohortUpdate(NamedTuple):

@@ -1,7 +1,7 @@
 """One node's training and scoring of the users that it holds."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,16 +11,23 @@ import torch
 from numpy.typing import NDArray
 
 from fedrobust._util.arrays import ModelState
-from fedrobust._util.randomness import Purpose, round_keys, uniform, user_keys
+from fedrobust._util.devices import to_host
+from fedrobust._util.randomness import Keys, Purpose, generator, round_keys, uniform, user_keys
 from fedrobust.data.federation import Federation, Indices
+from fedrobust.data.labels import MULTILABEL, REGRESSION, SEQUENCE
 from fedrobust.data.scaling import Scaling, Totals, take_totals
 from fedrobust.data.split import ExampleRange
 from fedrobust.errors import InputError
-from fedrobust.models.copying import Hooks, add_hooks, hooks_of
+from fedrobust.metrics.base import Metric
+from fedrobust.metrics.catalog import built_in
+from fedrobust.models.constants import constants, move_constants
+from fedrobust.models.copying import Hooks, add_hooks, copied_with, hooks_of
+from fedrobust.models.loss import Loss
 from fedrobust.models.matching import Match
+from fedrobust.models.tasks import TASKS
 from fedrobust.objectives.catalog import parse_objective
 from fedrobust.objectives.renyi import Renyi, joint_counts
-from fedrobust.training.augmentation import Augmenter
+from fedrobust.training.augmentation import Augmenter, Transform
 from fedrobust.training.examples import Examples, torch_device
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.paths.base import TrainingPath, Workload
@@ -28,9 +35,13 @@ from fedrobust.training.paths.loop import LoopPath
 from fedrobust.training.paths.select import choose_path
 from fedrobust.training.requests import CohortUpdate, LocalWork, Plan, Scores, Weights
 from fedrobust.training.schedule import Schedule, shuffled_epochs
+from fedrobust.training.scoring import score_outputs, with_slices
 
 ROWS_PER_PIECE = 1 << 19
+OUTPUTS_PER_PASS = 1 << 20
 MAX_PLANS_KEPT = 4
+# Stands for a user's id in the draws of pooled training.
+POOL_KEY = np.zeros(1, np.uint64)
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class TrainerSetup:
     model: Match
     device: str = "cpu"
     precision: str = "auto"
+    metrics: Sequence[Metric] = ()
+    transform: Transform | None = None
 
     def __getstate__(self) -> tuple[dict[str, Any], list[Hooks]]:
         """Pickling would drop the hooks on gradients, on their way to a Ray worker."""
@@ -66,6 +79,12 @@ class _Ahead(NamedTuple):
     schedule: Schedule
 
 
+class _Pool(NamedTuple):
+    example_range: ExampleRange
+    users: Indices
+    rows: Indices
+
+
 class Trainer:
     """Users are addressed by their position in the node's federation."""
 
@@ -74,9 +93,15 @@ class Trainer:
         self._keys = user_keys(federation.users)
         model, device = setup.model, torch_device(setup.device == "cuda")
         self._examples = Examples(federation, device, model.tokens, model.scaling.inputs)
+        self._module, self._loss = model.module, model.loss
+        if device.type != "cpu" and constants(model.module):
+            self._module, self._loss = copied_with(model.module, model.loss)
+            move_constants(self._module, device)
+        self._metrics = {metric.name: metric for metric in setup.metrics}
         self._plans: dict[Plan, _Prepared] = {}
         self._scaling: Scaling | None = None
         self._ahead: _Ahead | None = None
+        self._pool: _Pool | None = None
 
     def prepare(self, plan: Plan, scaling: Scaling) -> str:
         """Adopt a run's plan and scaling, and say which path trains the model and why."""
@@ -103,6 +128,10 @@ class Trainer:
         shared: NDArray[Any] | None = None,
     ) -> CohortUpdate:
         now, ahead = self._now, self._ahead
+        if now.plan.pooled:
+            schedule = replace(self._pooled(users, example_range, work), step=step, shared=shared)
+            update = self._follow(schedule, state, POOL_KEY, np.ones(1), work)
+            return update._replace(failed=to_host(update.failed).repeat(len(users)))
         if (
             ahead
             and ahead.purpose == (now.plan, example_range, work)
@@ -112,15 +141,7 @@ class Trainer:
         else:
             schedule = self._schedule(users, example_range, work)
         schedule = replace(schedule, step=step, shared=shared)
-        with repeatable_cudnn(now.training.precision):
-            if not now.augmenter:
-                return now.training.train(state, schedule, weights)
-            keys = round_keys(self._keys[users], work.seed, work.round, Purpose.AUGMENTATION)
-            parts = [
-                now.training.train(state, part, None if weights is None else weights[members])
-                for members, part in now.augmenter.stage(schedule, keys, now.plan.augment)
-            ]
-        return CohortUpdate.joined(parts, summed=weights is not None)
+        return self._follow(schedule, state, self._keys[users], weights, work)
 
     def look_ahead(self, cohort: Indices, example_range: ExampleRange, work: LocalWork) -> None:
         """Build the next round's schedule, while a GPU is still busy with this one."""
@@ -128,10 +149,29 @@ class Trainer:
         schedule = self._schedule(users, example_range, work)
         self._ahead = _Ahead((self._now.plan, example_range, work), users, schedule)
 
-    def score(self, state: ModelState, users: Indices, example_range: ExampleRange) -> Scores:
-        with repeatable_cudnn(self._now.scoring.precision):
-            parts = [self._score(state, *piece) for piece in self._pieces(users, example_range)]
-        return Scores(*np.hstack(parts))
+    def score(
+        self,
+        state: ModelState,
+        users: Indices,
+        example_range: ExampleRange,
+        metrics: Sequence[str] = (),
+    ) -> Scores:
+        """`metrics` are the names of the set-up's, or the texts of built-in ones."""
+        examples, path, parts = self._examples, self._now.scoring, []
+        model, wanted = replace(self.setup.model, loss=path.loss), self._metrics_for(metrics)
+        for positions, sizes in self._pieces(users, example_range):
+            rows = torch.from_numpy(positions).to(examples.device)
+            with repeatable_cudnn(path.precision):
+                chunks = path.logits(state, rows)
+                if path.loss.is_default or not (isinstance(path, LoopPath) and path.is_irregular):
+                    parts.append(score_outputs(chunks, rows, sizes, examples, model, wanted))
+                    continue
+                # This loss may read what the model's pass over a user has left.
+                plain = replace(model, loss=replace(path.loss, function=_no_loss))
+                scores = score_outputs(chunks, rows, sizes, examples, plain, wanted)
+                losses = path.user_losses(state, rows.split(sizes.tolist()))
+                parts.append(scores._replace(losses=losses.double().cpu().numpy()))
+        return Scores.joined(parts)
 
     def objective_values(
         self, state: ModelState, users: Indices, example_range: ExampleRange, work: LocalWork
@@ -153,7 +193,7 @@ class Trainer:
         total: Any = 0
         for positions, _ in self._pieces(users, example_range):
             rows = torch.from_numpy(positions).to(groups.device)
-            for chunk, outputs in _with_slices(self._now.scoring.logits(state, rows)):
+            for chunk, outputs in with_slices(self._now.scoring.logits(state, rows)):
                 theirs = groups[rows[chunk]]
                 probabilities = loop.objective.probabilities(outputs).double()
                 total += joint_counts(probabilities, theirs, self.federation.group_count)
@@ -169,23 +209,41 @@ class Trainer:
     def typical_targets(
         self, users: Indices, example_range: ExampleRange
     ) -> tuple[NDArray[Any], Indices]:
-        """Return the classes with their counts, or the median target with the count of all."""
-        labels = self.federation.labels
+        """Return the classes with their counts; or the medians or shares, with the count of all."""
+        labels, task = self.federation.labels, self.federation.task
         targets = np.concatenate([labels[rows] for rows, _ in self._pieces(users, example_range)])
-        if self.federation.classes or not len(targets):
-            return np.unique(targets[self.setup.model.loss.counts(targets)], return_counts=True)
-        return np.array([np.median(targets)]), np.array([len(targets)])
+        if task not in (REGRESSION, MULTILABEL):
+            return np.unique(targets[self._loss.counts(targets)], return_counts=True)
+        if not len(targets):
+            return np.zeros(labels[0].size), np.zeros(1, np.int64)
+        typical = np.median(targets, axis=0) if task == REGRESSION else targets.mean(axis=0)
+        return np.atleast_1d(typical), np.array([len(targets)])
 
-    def constant_errors(
-        self, prediction: float, users: Indices, example_range: ExampleRange
-    ) -> NDArray[np.float64]:
-        errors = []
-        for rows, sizes in self._pieces(users, example_range):
-            targets = self.federation.labels[rows]
-            misses = np.abs(targets.astype(np.float64) - prediction)
-            misses = misses.clip(max=1) if self.federation.classes else misses
-            errors.append(user_means(misses, sizes, self.setup.model.loss.counts(targets)))
-        return np.concatenate(errors)
+    def score_constant(
+        self,
+        answer: NDArray[np.float64],
+        users: Indices,
+        example_range: ExampleRange,
+        metrics: Sequence[str],
+    ) -> Scores:
+        """Score these logits or amounts for every example, as the built-in task would."""
+        examples, task, parts = self._examples, self.federation.task, []
+        outputs = torch.tensor(answer, device=examples.device)
+        outputs = (outputs - examples.origin) / examples.unit if task == REGRESSION else outputs
+        outputs = outputs if task == REGRESSION else outputs.float()
+        shape = (*examples.labels.shape[1:], -1) if task == SEQUENCE else (-1,)
+        outputs = outputs.expand(1, *shape)
+        model = Match(self._module, Loss(ignored=self._loss.ignored, task=TASKS[task]()))
+        for positions, sizes in self._pieces(users, example_range):
+            rows = torch.from_numpy(positions).to(examples.device)
+            passes = rows.split(1 + OUTPUTS_PER_PASS // outputs.numel())
+            chunks = (outputs.expand(len(it), *shape).contiguous() for it in passes)
+            wanted = self._metrics_for(metrics)
+            parts.append(score_outputs(chunks, rows, sizes, examples, model, wanted))
+        return Scores.joined(parts)
+
+    def _metrics_for(self, texts: Sequence[str]) -> list[Metric]:
+        return [self._metrics.get(text) or built_in(text) for text in texts]
 
     def _pieces(
         self, users: Indices, example_range: ExampleRange
@@ -196,38 +254,74 @@ class Trainer:
             yield example_range.rows(self.federation, group, self._keys[group])
 
     def _build(self, plan: Plan) -> _Prepared:
-        setup, largest = self.setup, int(self.federation.sizes.max())
-        shapes = min(plan.batch_size, largest), plan.largest_cohort
-        module, loss, behaviour = setup.model.module, setup.model.loss, setup.model.behaviour
-        workload = Workload(module, self._examples, *shapes, setup.precision, loss, None, behaviour)
-        workload = replace(workload, format_1=setup.model.format_1)
+        setup, largest = self.setup, plan.pooled or int(self.federation.sizes.max())
+        workload = Workload(
+            self._module,
+            self._examples,
+            min(plan.batch_size, largest),
+            plan.largest_cohort,
+            setup.precision,
+            self._loss,
+            behaviour=setup.model.behaviour,
+            format_1=setup.model.format_1,
+            optimizer=plan.optimizer,
+            user_steps=plan.user_steps,
+        )
         scoring, reasons = choose_path(workload)
         training, loop, augmenter = scoring, None, None
         if plan.objective:
             workload = replace(workload, objective=parse_objective(plan.objective))
             training, reasons = choose_path(workload)
             loop = training if isinstance(training, LoopPath) else LoopPath(workload)
-        if plan.augment:
-            augmenter = Augmenter(self._examples, largest * plan.epochs)
+        if plan.augment or plan.crop or plan.flip or setup.transform:
+            augmenter = Augmenter(self._examples, largest * plan.epochs, setup.transform)
             training = type(training)(replace(workload, examples=augmenter.staged))
         description = "; ".join([f"{training.name}, {training.precision}", *reasons])
         return _Prepared(plan, description, scoring, training, augmenter, loop)
+
+    def _follow(
+        self, schedule: Schedule, state: ModelState, keys: Keys, weights: Weights, work: LocalWork
+    ) -> CohortUpdate:
+        now = self._now
+        with repeatable_cudnn(now.training.precision):
+            if not now.augmenter:
+                return now.training.train(state, schedule, weights)
+            keys = round_keys(keys, work.seed, work.round, Purpose.AUGMENTATION)
+            parts = [
+                now.training.train(state, part, None if weights is None else weights[members])
+                for members, part in now.augmenter.stage(schedule, keys, now.plan)
+            ]
+        return CohortUpdate.joined(parts, summed=weights is not None)
+
+    def _pooled(self, users: Indices, example_range: ExampleRange, work: LocalWork) -> Schedule:
+        pool = self._pool
+        if not (pool and pool.example_range == example_range and np.array_equal(pool.users, users)):
+            rows = np.concatenate([rows for rows, _ in self._pieces(users, example_range)])
+            pool = self._pool = _Pool(example_range, users, rows)
+        random = generator(work.seed, Purpose.COHORT, work.round)
+        drawn = random.choice(pool.rows, self._now.plan.pooled, replace=False)
+        return self._schedule_of(drawn, np.array([len(drawn)]), POOL_KEY, work)
 
     def _schedule(
         self, users: Indices, example_range: ExampleRange, work: LocalWork, epochs: int = 0
     ) -> Schedule:
         rows, sizes = example_range.rows(self.federation, users, self._keys[users])
+        return self._schedule_of(rows, sizes, self._keys[users], work, epochs)
+
+    def _schedule_of(
+        self, rows: Indices, sizes: Indices, keys: Keys, work: LocalWork, epochs: int = 0
+    ) -> Schedule:
         schedule = shuffled_epochs(
             sizes.cumsum() - sizes,
             sizes,
-            round_keys(self._keys[users], work.seed, work.round),
+            round_keys(keys, work.seed, work.round),
             epochs=epochs or self._now.plan.epochs,
             batch_size=self._now.training.batch_size,
             step=LocalStep(0.0),
         )
         steps = schedule.steps.clip(max=work.max_steps) if work.max_steps else schedule.steps
         if work.stragglers:
-            draw = uniform(round_keys(self._keys[users], work.seed, work.round, Purpose.STRAGGLERS))
+            draw = uniform(round_keys(keys, work.seed, work.round, Purpose.STRAGGLERS))
             # A straggler's draw is uniform below the chance, so it also picks how far they get.
             reached = 1 + (draw / work.stragglers * (steps - 1)).astype(np.int64)
             steps = np.where(draw < work.stragglers, reached, steps)
@@ -235,50 +329,9 @@ class Trainer:
             schedule = schedule.cut_short(steps)
         return replace(schedule, rows=rows[schedule.rows])
 
-    @torch.no_grad()
-    def _score(self, state: ModelState, positions: Indices, sizes: Indices) -> NDArray[np.float64]:
-        examples, path = self._examples, self._now.scoring
-        rows = torch.from_numpy(positions).to(examples.device)
-        targets, loss = examples.targets(rows), path.loss
-        outcomes = torch.zeros(2, len(rows), device=examples.device)
-        kept = []
-        for chunk, outputs in _with_slices(path.logits(state, rows)):
-            if loss.is_default:
-                outcomes[0, chunk] = loss.each(outputs, targets[chunk])
-            else:
-                kept.append(outputs.clone())
-            outcomes[1, chunk] = loss.errors(outputs, targets[chunk]) * examples.unit
-        if kept:  # a user's own loss need not be a mean over examples
-            counts = sizes.tolist()
-            if isinstance(path, LoopPath) and path.is_irregular:
-                losses = path.user_losses(state, rows.split(counts))
-            else:
-                pairs = zip(torch.cat(kept).split(counts), targets.split(counts), strict=True)
-                losses = torch.stack([loss.of_batch(*pair) for pair in pairs])
-            outcomes[0] = losses.repeat_interleave(torch.from_numpy(sizes).to(examples.device))
-        values = outcomes.cpu().numpy().astype(np.float64)
-        if not examples.is_regression:
-            values[1, np.isnan(values[0])] = 1
-        counted = loss.counts(self.federation.labels[positions])
-        return np.stack([user_means(values[0], sizes), user_means(values[1], sizes, counted)])
 
-
-def _with_slices(chunks: Iterator[torch.Tensor]) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Yield consecutive chunks, each with its place in the whole."""
-    start = 0
-    for chunk in chunks:
-        yield slice(start, start + len(chunk)), chunk
-        start += len(chunk)
-
-
-def user_means(
-    values: NDArray[np.float64], sizes: Indices, counted: NDArray[np.bool_] | None = None
-) -> NDArray[np.float64]:
-    """Average each user's consecutive values, or only those that are counted."""
-    starts = sizes.cumsum() - sizes
-    if counted is None or counted.all():
-        return np.add.reduceat(values, starts) / sizes
-    return np.add.reduceat(values * counted, starts) / np.add.reduceat(counted, starts)
+def _no_loss(outputs: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+    return outputs.new_zeros(())
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import io
 import json
 import re
 import typing
-from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from fedrobust.flower.client import client_app
 from fedrobust.flower.grid import WorkerGrid, serve
 from fedrobust.runtime.workers import InProcessWorker
 from fedrobust.settings import Settings
+from fedrobust.simulation import options
 from fedrobust.simulation.options import Options, RunOptions
 from fedrobust.simulation.prepare import prepare
 from fedrobust.training.trainer import Trainer, TrainerSetup
@@ -59,9 +59,10 @@ def test_a_deployment_gives_the_simulations_run():
 
 
 def test_the_typed_keywords_are_the_options_and_the_settings():
-    wanted = {it.name: it.type for it in (*fields(RunOptions), *fields(Settings))}
+    names = {"Task": fr.Task, "Metric": fr.Metric, **vars(options)}
+    wanted = typing.get_type_hints(RunOptions, names) | typing.get_type_hints(Settings)
     del wanted["seed"]
-    assert typing.get_type_hints(Options) == wanted
+    assert typing.get_type_hints(Options, names) == wanted
 
 
 def test_data_is_loaded_only_after_the_arguments_are_checked():

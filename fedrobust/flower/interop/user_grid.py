@@ -51,7 +51,8 @@ class UserGrid(SimulatedGrid):
         state = self._layout.flat({name: array.numpy() for name, array in record.items()})
         users = np.array([message.metadata.dst_node_id for message in batch]) - FIRST_NODE_ID
         split = self._participants.training.select(users)
-        losses, errors = self._participants.score(state, split, self.round)
+        scores = self._participants.score(state, split, self.round)
+        losses, errors = scores.losses, scores.errors
         if batch[0].metadata.message_type == "evaluate":
             outcomes: list[Any] = [{} if np.isfinite(loss) else NOT_FINITE for loss in losses]
             metrics = {"eval_loss": losses, "eval_error": errors}

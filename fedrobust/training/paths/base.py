@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ from fedrobust.training.schedule import Schedule
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 RESIDENT_DEVICES = {"cuda"}
+# The most for one pass in evaluation.
+EXAMPLES_PER_PASS = {"cpu": 128, "cuda": 4096}
+BYTES_PER_TENSOR = {"cpu": 16 << 20, "cuda": 512 << 20}
 
 
 class UnsupportedError(Exception):
@@ -56,6 +60,16 @@ class _NoDropout(TorchFunctionMode):
         return args[0] if drops else func(*args, **kwargs or {})
 
 
+class _LargestTensor(TorchFunctionMode):
+    bytes = 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if torch.is_tensor(result) and not isinstance(result._base, nn.Parameter):
+            self.bytes = max(self.bytes, result.numel() * result.element_size())
+        return result
+
+
 class TrainingPath(ABC):
     name: str
 
@@ -85,10 +99,19 @@ class TrainingPath(ABC):
         """Yield the model's outputs for consecutive runs of rows, each valid until the next."""
         write_state(self.module, state)
         self.module.eval()
-        for chunk in rows.split(128 if self.device.type == "cpu" else 4096):
+        for chunk in rows.split(self._examples_per_pass):
             with torch.no_grad(), self.autocast():
                 logits = self.module(self.examples.inputs(chunk))
             yield with_batch_axis(logits, len(chunk)).float()
+
+    @cached_property
+    def _examples_per_pass(self) -> int:
+        """A vocabulary of logits for each token, or a large image, leaves room for few."""
+        inputs = self.examples.inputs(self.examples.sample(2))
+        with torch.no_grad(), _LargestTensor() as largest:
+            self.module(inputs)
+        fitting = 2 * BYTES_PER_TENSOR[self.device.type] // largest.bytes
+        return min(max(fitting, 2), EXAMPLES_PER_PASS[self.device.type])
 
     def activation_bytes(self) -> int:
         """Measure what autograd keeps of one user's batch."""

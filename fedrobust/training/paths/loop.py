@@ -15,6 +15,7 @@ from fedrobust._util.devices import to_host
 from fedrobust._util.seeding import seeded_globals
 from fedrobust.errors import InputError
 from fedrobust.models.behaviour import attributes, same
+from fedrobust.models.constants import checksums
 from fedrobust.models.copying import copied
 from fedrobust.models.loss import with_batch_axis
 from fedrobust.models.state import buffers, flatten, trainable, unflatten, write_state
@@ -36,8 +37,10 @@ class LoopPath(TrainingPath):
         super().__init__(workload)
         self.objective = workload.objective
         self.is_irregular = bool(workload.behaviour and workload.behaviour.irregular)
+        self._checksums = checksums(self.module)
         convolves = any(isinstance(part, nn.Conv2d) for part in self.module.modules())
-        if convolves and not self.is_irregular:
+        # Another layout would be another copy of the constants.
+        if convolves and not (self.is_irregular or self._checksums):
             self._try_channels_last()
 
     def _copy_model(self) -> None:
@@ -127,13 +130,18 @@ class LoopPath(TrainingPath):
         return self.loss.of_batch(outputs, self.examples.targets(rows))
 
     def _require_frozen_parameters(self) -> None:
-        travelling = trainable(self.module) | buffers(self.module)
-        parameters = dict(self.module.named_parameters())
-        for name, original in self._workload.module.named_parameters():
-            if name not in travelling and not same(parameters[name].cpu(), original):
-                raise InputError(
-                    f"the model has begun to change its frozen parameter {name}; make it a buffer"
-                )
+        sums, parameters = checksums(self.module), dict(self.module.named_parameters())
+        changed = [name for name, value in sums.items() if value != self._checksums[name]]
+        checked_elsewhere = {*trainable(self.module), *buffers(self.module), *sums}
+        changed += [
+            name
+            for name, original in self._workload.module.named_parameters()
+            if name not in checked_elsewhere and not same(parameters[name].cpu(), original)
+        ]
+        if changed:
+            raise InputError(
+                f"the model has begun to change its frozen parameter {changed[0]}; make it a buffer"
+            )
 
     @torch.no_grad()
     def objective_values(self, state: ModelState, schedule: Schedule) -> NDArray[np.float64]:
