@@ -56,6 +56,8 @@ class BatchedPath(TrainingPath):
 
     workspaces: list[Workspace]
     statistics: RunningStatistics | None = None
+    # Whether a float32 twin has passed the check against the loop, which is then only rough.
+    has_checked_its_logic = False
 
     @abstractmethod
     def pack(self, flat: torch.Tensor) -> torch.Tensor:

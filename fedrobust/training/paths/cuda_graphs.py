@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from fedrobust.training.paths.base import UnsupportedError
 from fedrobust.training.paths.batched import Step
 
 
@@ -43,6 +44,24 @@ class GraphedStep:
     def _run(self, users: int) -> None:
         self._step(self._rows[:users], self._rates[:users])
         self._rates.zero_()
+
+
+def replayable(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Return `run` as one CUDA graph. The tensors that its last call made are the graph's own."""
+    if device.type != "cuda":
+        return run
+    with _no_collection():
+        return _capture(run, torch.cuda.graph_pool_handle())
+
+
+def card_memory(device: torch.device) -> int:
+    """Without a card, as when Triton's interpreter runs the kernels, assume a small one."""
+    return GraphStream.memory(device) if device.type == "cuda" else 16 << 30
+
+
+def require_bf16_tensor_cores(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise UnsupportedError("the GPU's compute capability is below 8.0")
 
 
 class GraphStream:

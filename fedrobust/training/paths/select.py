@@ -2,23 +2,19 @@
 
 import warnings
 
-import numpy as np
 import torch
 from torch import nn
 
 from fedrobust._util.errors import first_line
-from fedrobust.models.state import read_state, trainable, unflatten
-from fedrobust.training.local_step import LocalStep
-from fedrobust.training.paths.base import TrainingPath, UnsupportedError, Workload
+from fedrobust.training.paths.agreement import check_against_loop
+from fedrobust.training.paths.base import TrainingPath, Workload
 from fedrobust.training.paths.lanes import LanesPath
 from fedrobust.training.paths.loop import LoopPath
-from fedrobust.training.paths.no_dropout import NoInnerDropout
 from fedrobust.training.paths.vmap.path import VmappedPath
-from fedrobust.training.schedule import shuffled_epochs
 
-# Relative to the size of each tensor's change. Wide enough for a pooling tie or a ReLU that
-# rounding tips the other way, and far below what a wrong kernel gives.
-TOLERANCES = {"float32": 0.05, "tf32": 0.05, "bf16": 0.25}
+# Compiling takes 35 s for a small CNN with BatchNorm and 90 s for a ResNet-20. Against lanes, it
+# saves them about 32 and 108 microseconds a user's step, so both have repaid it by this many.
+STEPS_THAT_REPAY_COMPILING = 1_100_000
 
 
 def choose_path(workload: Workload) -> tuple[TrainingPath, list[str]]:
@@ -53,9 +49,27 @@ def _candidates(workload: Workload) -> tuple[list[type[TrainingPath]], list[str]
     batched: list[type[TrainingPath]] = [VmappedPath]
     general = lanes + batched if prefers_lanes else batched + lanes
     try:
-        return [_fused_path(device), *general], []
+        compiled = [_compiled_path()] if has_lanes and repays_compiling(workload) else []
+        return [_fused_path(device), *compiled, *general], []
     except Exception as error:  # a compiler that is missing, or does not suit NumPy or the driver
         return general, [f"fused kernels set aside: {first_line(error)}"]
+
+
+def repays_compiling(workload: Workload) -> bool:
+    """The gain comes from the convolution's kernels, which need bf16 for their speed."""
+    parts = list(workload.module.modules())
+    return (
+        workload.user_steps >= STEPS_THAT_REPAY_COMPILING
+        and workload.precision != "float32"
+        and any(isinstance(part, nn.Conv2d) for part in parts)
+        and not any(isinstance(part, nn.RNNBase) for part in parts)
+    )
+
+
+def _compiled_path() -> type[TrainingPath]:
+    from fedrobust.training.paths.compiled.path import CompiledPath
+
+    return CompiledPath
 
 
 def _fused_path(device: torch.device) -> type[TrainingPath]:
@@ -66,33 +80,3 @@ def _fused_path(device: torch.device) -> type[TrainingPath]:
     from fedrobust.training.paths.fused.gpu.path import TritonPath
 
     return TritonPath
-
-
-def check_against_loop(path: TrainingPath, workload: Workload) -> None:
-    """Train three users for a step or two, with full and short batches, and compare."""
-    batch_size, examples = workload.batch_size, len(workload.examples.labels)
-    sizes = np.minimum([batch_size, batch_size + batch_size // 2, 1], examples)
-    starts = np.array([0, examples - sizes[1], examples // 2])
-    keys = np.arange(3, dtype=np.uint64)
-    step = LocalStep(lr=1e-3)
-    schedule = shuffled_epochs(starts, sizes, keys, epochs=1, batch_size=batch_size, step=step)
-    weights = np.array([0.4, 0.5, 0.1])
-    state = read_state(workload.module)
-    reference = LoopPath(path.reference())
-
-    def outcomes(trainer: TrainingPath) -> list[torch.Tensor]:
-        with trainer.without_dropout(), NoInnerDropout():
-            change = trainer.train(state, schedule, weights).change.on_host()
-        rows = torch.from_numpy(schedule.rows[0]).to(trainer.device)
-        logits = torch.cat([chunk.cpu().clone() for chunk in trainer.logits(state, rows)])
-        parameters, drift = map(torch.from_numpy, change)
-        return [*unflatten(parameters, trainable(workload.module).values()), drift, logits]
-
-    found, expected = outcomes(path), outcomes(reference)
-    named = {name: value.detach() for name, value in trainable(workload.module).items()}
-    named["the buffers"] = torch.from_numpy(state.buffers).nan_to_num(0, 0, 0)
-    named["the outputs"] = expected[-1]
-    for (name, value), ours, theirs in zip(named.items(), found, expected, strict=True):
-        rounding = 1e-6 * float(value.norm()) + 1e-9
-        if not (ours - theirs).norm() <= TOLERANCES[path.precision] * theirs.norm() + rounding:
-            raise UnsupportedError(f"it disagrees with the per-user loop on {name}")

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fedrobust.models.building import build_model
+from fedrobust.training.paths.compiled import launches
 from fedrobust.training.paths.fused.gpu.launches import COMPILER_OPTIONS
 from fedrobust.training.paths.fused.gpu.path import TritonPath
 from tests.support.data import random_federation, random_network
@@ -55,8 +56,26 @@ def compile_network(module, shape, classes, batch_size, precision):
         path = build_path(TritonPath, module, data, batch_size, precision, cohort=52)
     rates = torch.zeros(1, batch_size)
     gather = path._training.gather(path.examples, rates.long(), rates)
+    compile_launches([gather, *path.step_launches, *path.evaluation.forward], precision)
+
+
+def compile_convolution(side, inputs, outputs, kernel, stride, padding, precision):
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    images = torch.zeros(1, 16, side, side, inputs, dtype=dtype)
+    weights = torch.zeros(1, kernel, kernel, inputs, outputs, dtype=dtype)
+    geometry = (stride, stride), (padding, padding)
+    forward = launches.convolve(images, weights, *geometry)
+    errors = forward.arguments[-1]
+    backward = (
+        launches.image_gradient(errors, weights, images.shape, *geometry),
+        launches.weight_gradient(images, errors, weights.shape, *geometry),
+    )
+    compile_launches([forward, *backward], precision)
+
+
+def compile_launches(all_launches, precision):
     for capability in (80, 90):
-        for launch in (gather, *path.step_launches, *path.evaluation.forward):
+        for launch in all_launches:
             compiled = compile_launch(launch, capability)
             shared, ptx = compiled.metadata.shared, compiled.asm["ptx"]
             print(
@@ -76,3 +95,5 @@ if __name__ == "__main__":
     compile_network(convnet, (1, 28, 28), 62, 16, "float32")
     compile_network(*random_network(3), 10, "bf16")
     compile_network(dropout_everywhere(), SHAPE, 3, 4, "bf16")
+    compile_convolution(28, 16, 32, 3, 2, 1, "bf16")
+    compile_convolution(7, 128, 128, 3, 1, 1, "bf16")  # the largest tiles

@@ -124,7 +124,8 @@ def run_apart(arguments, **changes):
 def test_gpu_kernels_compile_for_sm_80_and_sm_90():
     script = ["-m", "tests.training.paths.compile_kernels"]
     report = run_apart(script, TRITON_INTERPRET=None, TRITON_DEFAULT_FP_FUSION="0")
-    for kernel in ("forward", "loss_gradient", "input_gradient", "weight_step", "finish_step"):
+    fused = "forward", "loss_gradient", "input_gradient", "weight_step", "finish_step"
+    for kernel in (*fused, "convolve", "image_gradient", "weight_gradient"):
         assert f"sm_80 {kernel}" in report
         assert f"sm_90 {kernel}" in report
 

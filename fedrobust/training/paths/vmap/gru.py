@@ -79,7 +79,9 @@ class _Stacked(torch.autograd.Function):
         # At first, it is the gradient that a 1 at the position's state would give.
         new, reset, update, recalled = gates.chunk(4, dim=-1)
         kept = update.clone()
-        aten.sigmoid_backward.grad_input(torch.sub(before, new, out=update), kept, grad_input=update)
+        aten.sigmoid_backward.grad_input(
+            torch.sub(before, new, out=update), kept, grad_input=update
+        )
         spare = 1 - kept
         aten.tanh_backward.grad_input(spare, new, grad_input=new)
         torch.mul(new, recalled, out=spare)

@@ -1,7 +1,5 @@
 """A module as a function of many users' parameters and batches, and that function's gradient."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +18,19 @@ from fedrobust.training.paths.vmap.ops import Batchable, StandIns
 
 
 class Batches(NamedTuple):
-    """One batch for each user. `rates` are the examples' factors in the step: 0 for padding."""
+    """One batch for each user.
+
+    Attributes:
+        rates: The examples' factors in the step, which are 0 for padding.
+        keys: What each user's dropout masks are drawn from.
+        strength: One number for all, which scales the probabilities of dropout.
+    """
 
     inputs: Tensor
     targets: Tensor
     rates: Tensor
     keys: Tensor
+    strength: Tensor
 
 
 class StackedModel:
@@ -50,7 +55,6 @@ class StackedModel:
         # Stand-ins cost time at every operation, so they stay off for a model that has met none.
         self.needs_stand_ins = True
         self.replaced: set[Any] = set()
-        self._strength = torch.ones((), device=device)
         self._tables: Tables = {}
         self._template = list(trainable(module).values())
         self._axes = [_stored_axes(it.ndim, filters_last) for it in self._template]
@@ -96,14 +100,6 @@ class StackedModel:
         )
         return torch.cat(list(stored), dim=1)
 
-    @contextmanager
-    def without_dropout(self) -> Iterator[None]:
-        self._strength.zero_()  # in a tensor, so that CUDA graphs see it too
-        try:
-            yield
-        finally:
-            self._strength.fill_(1)
-
     def descents(
         self, parameters: list[Tensor], statistics: Tensor, batches: Batches, precision: str
     ) -> tuple[list[Tensor], Tensor]:
@@ -115,7 +111,7 @@ class StackedModel:
         half = torch.autocast(real.device.type, torch.bfloat16, precision == "bf16", False)
         with half, sdpa_kernel(SDPBackend.MATH):  # vmap has no fused attention
             outputs, statistics = torch.vmap(self.forward)(
-                leaves, statistics, inputs, real, batches.keys
+                leaves, statistics, inputs, real, batches.keys, strength=batches.strength
             )
         flat = (it.flatten(0, 1) for it in (outputs.float(), batches.targets, batches.inputs))
         sums, counts = (it.view_as(real) for it in self._loss.sums(*flat))
@@ -131,6 +127,7 @@ class StackedModel:
         inputs: Tensor,
         real: Tensor,
         key: Tensor,
+        strength: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Return one user's outputs and new running statistics."""
         named: dict[str, Any] = {name: parameters[index] for name, index in self._places.items()}
@@ -138,7 +135,7 @@ class StackedModel:
             return functional_call(self.module, named, inputs, tie_weights=False), statistics
         named |= dict.fromkeys(self.statistics.counters)  # the stand-in counts for each user
         norms = BatchNorms(self.statistics, statistics, real)
-        dropout = Dropout(key, self._strength, self._tables)
+        dropout = Dropout(key, strength, self._tables)
         with Batchable(dropout, {functional.batch_norm: norms, **self._stand_ins}) as stand_ins:
             outputs = functional_call(self.module, named, inputs, tie_weights=False)
         self.replaced |= stand_ins.replaced

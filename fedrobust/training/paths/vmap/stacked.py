@@ -1,6 +1,7 @@
 """What the paths that are built on `StackedModel` share, and the models that they must refuse."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ class StackedPath(BatchedPath):
             raise UnsupportedError("the model has an EmbeddingBag")
         self.model = StackedModel(self.module, self.loss, self.device, stand_ins, filters_last)
         self.statistics = self.model.statistics if self.model.statistics.layers else None
+        self._strength = torch.ones((), device=self.device)
         with torch.no_grad():
             self._require_independent_examples()
             self._require_a_mean()
@@ -31,11 +33,17 @@ class StackedPath(BatchedPath):
     def unpack(self, row: Tensor) -> Tensor:
         return self.model.unpack(row)
 
-    def without_dropout(self) -> AbstractContextManager[object]:
-        return self.model.without_dropout()
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        self._strength.zero_()  # in a tensor, so that CUDA graphs see it too
+        try:
+            yield
+        finally:
+            self._strength.fill_(1)
 
     def batches(self, rows: Tensor, rates: Tensor, keys: Tensor) -> Batches:
-        return Batches(self.examples.inputs(rows), self.examples.targets(rows), rates, keys)
+        inputs, targets = self.examples.inputs(rows), self.examples.targets(rows)
+        return Batches(inputs, targets, rates, keys, self._strength)
 
     def _require_independent_examples(self) -> None:
         """Refuse whatever would let padding, or a neighbour in the group, affect a user."""
@@ -47,7 +55,9 @@ class StackedPath(BatchedPath):
         real, key = torch.arange(len(rows), device=self.device) == 0, rows[0].int()
 
         def first_example(inputs: Tensor) -> list[Tensor]:
-            outputs, after = self.model.forward(parameters, statistics, inputs.clone(), real, key)
+            outputs, after = self.model.forward(
+                parameters, statistics, inputs.clone(), real, key, self._strength
+            )
             results = [outputs[0], after]
             if self.loss.is_default:
                 results.append(self.loss.sums(outputs, targets, inputs)[0][0])
@@ -75,8 +85,7 @@ class StackedPath(BatchedPath):
         if self.loss.is_default:
             return
         rows = self.examples.sample(max(self.batch_size, 2))
-        if self.examples.labels.ndim == 1:
-            rows = torch.cat([rows, self.examples.one_of_each_class()])
+        rows = torch.cat([rows, self.examples.one_of_each_class()])
         outputs = self.module.eval()(self.examples.inputs(rows))
         if not self.loss.is_a_mean(outputs, self.examples.targets(rows)):
             raise UnsupportedError("the loss is not a plain mean over examples")

@@ -21,7 +21,7 @@ NO_WINNER = tl.constexpr(blocks.NO_WINNER)
 
 
 @triton.jit
-def _patches(
+def load_patches(
     images: tl.tensor, example: tl.tensor, top: tl.tensor, left: tl.tensor, k: tl.tensor,
     H: tl.constexpr, W: tl.constexpr, I: tl.constexpr,
     KH: tl.constexpr, KW: tl.constexpr, PH: tl.constexpr, PW: tl.constexpr,
@@ -72,7 +72,7 @@ def forward(
     sums = tl.zeros((TWINDOWS * TPLACES, TO), tl.float32)
     for step in range((K + TK - 1) // TK):
         k = step * TK + tl.arange(0, TK)
-        patches = _patches(images, window // (OH * OW), top, left, k, H, W, I, KH, KW, PH, PW)
+        patches = load_patches(images, window // (OH * OW), top, left, k, H, W, I, KH, KW, PH, PW)
         taps = tl.load(
             filters + k[:, None] * O + o[None, :], (k < K)[:, None] & (o < O)[None, :], 0.0
         )
@@ -214,7 +214,7 @@ def weight_step(
             )
             place = tl.minimum(m, M - 1)
             example, top, left = place // (M // B), place // (OW * P) % (OH * P), place % (OW * P)
-            patches = _patches(images, example, top, left, k, H, W, I, KH, KW, PH, PW)
+            patches = load_patches(images, example, top, left, k, H, W, I, KH, KW, PH, PW)
             if BIAS and not BIAS_APART:
                 patches = tl.where((k == K)[None, :], 1.0, patches).to(error.dtype)
             change = tl.dot(tl.trans(patches), error, change, input_precision="ieee")

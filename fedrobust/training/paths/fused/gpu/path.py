@@ -8,7 +8,7 @@ import torch
 from fedrobust._util.arrays import ModelState
 from fedrobust.training.paths.base import UnsupportedError, Workload
 from fedrobust.training.paths.batched import Workspace, group_size
-from fedrobust.training.paths.cuda_graphs import GraphedStep, GraphStream
+from fedrobust.training.paths.cuda_graphs import GraphedStep, card_memory, require_bf16_tensor_cores
 from fedrobust.training.paths.fused.gpu.launches import Network
 from fedrobust.training.paths.fused.path import ALIGNMENT, FusedPath
 
@@ -16,7 +16,6 @@ HALF = torch.bfloat16
 MAX_CLASSES = 16_384
 # Local momentum triples a group's parameters, and several runs may share the card.
 GROUPS_PER_CARD = 16
-INTERPRETER_MEMORY = 16 << 30
 BYTES_PER_EVALUATION = 256 << 20
 MAX_EXAMPLES_PER_EVALUATION = 32_768
 
@@ -26,8 +25,7 @@ class TritonPath(FusedPath):
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload, conv_multiple=ALIGNMENT)
-        if self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) < (8, 0):
-            raise UnsupportedError("the GPU's compute capability is below 8.0")
+        require_bf16_tensor_cores(self.device)
         self.precision = "float32" if workload.precision == "float32" else "bf16"
         dtype = torch.float32 if self.precision == "float32" else HALF
         numbers = sum(
@@ -38,8 +36,7 @@ class TritonPath(FusedPath):
             raise UnsupportedError("the batch or the number of classes is too large for them")
 
         per_user = 6 * self.row_size + dtype.itemsize * workload.batch_size * numbers
-        on_card = self.device.type == "cuda"
-        memory = GraphStream.memory(self.device) if on_card else INTERPRETER_MEMORY
+        memory = card_memory(self.device)
         capacity = group_size(memory // GROUPS_PER_CARD, per_user, workload.largest_cohort)
         self._weights = torch.zeros(capacity, self.row_size, device=self.device)
         self._operands = self._weights.to(dtype)

@@ -32,11 +32,11 @@ class Tiler:
     def forward(self, block: Block) -> Tiling:
         places = next_power_of_2(block.pool**2)
         positions = self._batch_size * block.out_height * block.out_width * places
-        rows = _tile(positions, 2 * self._depth)
-        depth = _tile(block.patch_size, self._depth // 2 if rows > 32 else 2 * self._depth)
-        outputs, options = _tile(block.outputs, 64), {}
+        rows = tile(positions, 2 * self._depth)
+        depth = tile(block.patch_size, self._depth // 2 if rows > 32 else 2 * self._depth)
+        outputs, options = tile(block.outputs, 64), {}
         if self._is_small_linear(block):
-            outputs, options = _tile(block.outputs, 32), {"num_stages": 5}
+            outputs, options = tile(block.outputs, 32), {"num_stages": 5}
         elif self._searched and block.pool == 2 and positions >= 256:
             if block.patch_size <= 32 and block.outputs <= 32:
                 rows, options = 64, {"num_warps": 2}
@@ -47,27 +47,27 @@ class Tiler:
 
     def input_gradient(self, block: Block) -> Tiling:
         sizes = {
-            "TM": _tile(self._batch_size * block.height * block.width, 2 * self._depth),
-            "TI": _tile(block.channels, 64),
-            "TO": _tile(block.outputs, self._depth),
+            "TM": tile(self._batch_size * block.height * block.width, 2 * self._depth),
+            "TI": tile(block.channels, 64),
+            "TO": tile(block.outputs, self._depth),
         }
         if self._is_small_linear(block):
-            wide = {"TI": _tile(block.channels, 128), "TO": _tile(block.outputs, 32)}
+            wide = {"TI": tile(block.channels, 128), "TO": tile(block.outputs, 32)}
             return Tiling(sizes | wide, {"num_warps": 2})
         return Tiling(sizes, {})
 
     def weight_step(self, block: Block, rows: int, positions: int) -> Tiling:
         aligned = has_aligned_channels(block)
         sizes = {
-            "TM": _tile(positions, self._depth),
-            "TK": _tile(rows, 2 * self._depth if aligned else 32),
-            "TO": _tile(block.outputs, 64),
+            "TM": tile(positions, self._depth),
+            "TK": tile(rows, 2 * self._depth if aligned else 32),
+            "TO": tile(block.outputs, 64),
         }
         if self._is_small_linear(block):
-            return Tiling(sizes | {"TK": _tile(rows, 32)}, {})
+            return Tiling(sizes | {"TK": tile(rows, 32)}, {})
         is_one_long_sum = 128 <= positions < 2 * POSITIONS_PER_SPLIT
         if self._searched and aligned and is_one_long_sum and not block.is_linear:
-            return Tiling(sizes | {"TM": 128, "TK": _tile(rows, 64)}, {"num_stages": 2})
+            return Tiling(sizes | {"TM": 128, "TK": tile(rows, 64)}, {"num_stages": 2})
         return Tiling(sizes, {})
 
     def _is_small_linear(self, block: Block) -> bool:
@@ -84,6 +84,6 @@ def _suits_tall_tiles(block: Block) -> bool:
     return has_aligned_channels(block) and block.patch_size >= 512 and not is_padded
 
 
-def _tile(size: int, largest: int) -> int:
+def tile(size: int, largest: int) -> int:
     """Return a power of two that covers `size` if it can. Tensor cores need at least 16."""
     return int(max(16, min(next_power_of_2(size), largest)))
