@@ -16,7 +16,7 @@ from fedrobust.metrics.base import Metric
 from fedrobust.metrics.classwise import F1, Auc, BalancedError
 from fedrobust.metrics.functions import FunctionMetric, ScikitMetric, attribute, from_function
 from fedrobust.metrics.means import Accuracy, Error, Perplexity, Rmse, TopK
-from fedrobust.metrics.trial import try_metric
+from fedrobust.metrics.trial import possible_shapes, try_metric
 
 MetricLike = str | Metric | Callable[..., Any]
 METRICS: dict[str, Callable[..., Metric]] = {
@@ -39,15 +39,20 @@ def resolve_metrics(
     task_kind: str,
     outputs: int,
     labels: NDArray[Any] | None = None,
+    shape: tuple[int, ...] | None = None,
 ) -> list[Metric]:
     """Return checked metrics, of which the first leads and one is `error`.
 
-    `outputs` is the number of classes, labels or amounts. `labels` decide the defaults.
+    `outputs` is the number of classes, labels or amounts. `labels` decide the defaults. Give a
+    classifier's `shape` of one example's output, and users' metrics must work on just that.
     """
     if given is None:
         given = _defaults(task_kind, labels)
     elif isinstance(given, str) or not isinstance(given, Iterable):
         given = [given]
+    shapes = possible_shapes(task_kind, outputs)
+    if shape is not None and task_kind == CLASSIFICATION:
+        shapes = [shape]
     metrics: list[Metric] = []
     for place, item in enumerate(given, start=1):
         metric = _build(item, task_kind, f"metric_{place}")
@@ -58,7 +63,7 @@ def resolve_metrics(
                 f"metric {metric.name} does not suit a {task_kind} task; choose from {suited}"
             )
         if type(metric) not in METRICS.values():
-            _try(metric, task_kind, outputs, leads=place == 1)
+            _try(metric, task_kind, shapes, leads=place == 1)
         metrics.append(metric)
     if all(metric.name != Error.name for metric in metrics):
         metrics.append(_build(Error, task_kind, Error.name))
@@ -121,9 +126,9 @@ def _check_name(metric: Metric, taken: list[str]) -> None:
         )
 
 
-def _try(metric: Metric, task_kind: str, outputs: int, leads: bool) -> None:
+def _try(metric: Metric, task_kind: str, shapes: list[tuple[int, ...]], leads: bool) -> None:
     """Fail before training if the user's metric does, and settle which way is better."""
-    found = try_metric(metric, task_kind, outputs)
+    found = try_metric(metric, task_kind, shapes)
     if isinstance(metric, ScikitMetric):
         metric.is_tried = True
     if isinstance(metric, FunctionMetric):

@@ -1,6 +1,7 @@
 """Tries a user's metric on made-up examples, to see that it works and which way is better."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -19,13 +20,13 @@ FEWEST_EXAMPLES = 7
 MOST_NUMBERS = 1 << 21
 
 
-def try_metric(metric: Metric, task_kind: str, width: int) -> bool | None:
+def try_metric(metric: Metric, task_kind: str, shapes: Sequence[tuple[int, ...]]) -> bool | None:
     """Return whether higher is better, or None if that does not show.
 
-    A model may give its outputs in several shapes, and the metric need suit only one.
+    The metric need suit only one of the `shapes` of an example's output.
     """
     directions, failures = set(), []
-    for shape in _shapes(task_kind, width):
+    for shape in shapes:
         try:
             found = {_direction(metric, task_kind, shape, seed) for seed in range(DRAWS)}
         except Exception as error:
@@ -36,12 +37,13 @@ def try_metric(metric: Metric, task_kind: str, width: int) -> bool | None:
         if isinstance(failures[0], InputError):
             raise failures[0]
         reason = f"{type(failures[0]).__name__}: {first_line(failures[0])}"
-        raise InputError(f"metric {metric.name} fails on {task_kind} outputs: {reason}")
+        sizes = ", ".join(map(str, ("examples", *shapes[0])))
+        raise InputError(f"metric {metric.name} fails on outputs of shape ({sizes}): {reason}")
     directions.discard(None)
     return directions.pop() if len(directions) == 1 else None
 
 
-def _shapes(task_kind: str, width: int) -> list[tuple[int, ...]]:
+def possible_shapes(task_kind: str, width: int) -> list[tuple[int, ...]]:
     """The shapes that one example's output may have."""
     if task_kind == SEQUENCE:
         return [(TOKENS, width)]

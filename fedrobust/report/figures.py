@@ -18,7 +18,7 @@ from fedrobust.report.study import Study
 from fedrobust.report.tables import worst_users
 from fedrobust.results.histogram import histogram, is_wide, use_log_axis
 from fedrobust.results.measures import ERROR, Measure
-from fedrobust.results.rows import HEADINGS, is_baseline, undefined_note
+from fedrobust.results.rows import HEADINGS, undefined_note
 from fedrobust.results.units import HUGE
 
 MARKERS = "osD^v"
@@ -66,12 +66,9 @@ def rounds(study: Study) -> Figure | None:
                     for row in np.flatnonzero(np.isfinite(column)):
                         by_round[row + 1].append(study.unit.scale * column[row])
                         panel.set(xlabel="round", ylabel=f"{key} {split} {study.unit.name}")
-            points = sorted((number, np.mean(values)) for number, values in by_round.items())
-            label = name if key == "mean" else ""
-            if list(by_round) == [1] and is_baseline(study.summary(name)):  # it has no rounds
-                panel.axhline(points[0][1], label=label, color=colour(index), linestyle=":")
-            elif points:
+            if points := sorted((number, np.mean(values)) for number, values in by_round.items()):
                 dots: Any = {"marker": "."} if len(points) < 30 else {}
+                label = name if key == "mean" else ""
                 panel.plot(*zip(*points, strict=True), label=label, **_line(index), **dots)
             panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     return _with_legend(figure) if panels[0].lines else None

@@ -32,9 +32,12 @@ def histogram(
     figure, panels = panel_grid(len(values), columns, 1.1)
     bins = int(np.clip(2 * math.sqrt(max(map(len, pooled.values()))), 10, 60))
     edges = _lay_out(panels[0], np.concatenate(list(pooled.values())), bins, measure)
+    heights = []
     for index, (panel, name) in enumerate(zip(panels, values, strict=True)):
         counts, _ = np.histogram(pooled[name][np.abs(pooled[name]) < HUGE], edges)
         panel.stairs(counts, edges, fill=True, color=colour(index), alpha=0.75)
+        if np.count_nonzero(counts) > 1:
+            heights.append(counts.max())
         runs = [defined_statistics(run, measure.higher_is_better) for run in values[name]]
         shown = {key: defined_mean(run[key] for run in runs) for key in ("mean", *marks)}
         for place in (unit.scale * shown[key] for key in marks if abs(shown[key]) < HUGE):
@@ -47,6 +50,8 @@ def histogram(
         name_panel(panel, name, index, 84 // columns)
         corner_note(panel, "\n".join(lines))
         panel.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+    if heights and measure.name != ERROR:  # a constant's one bar would flatten all others
+        panels[0].set_ylim(0, 1.05 * max(heights))
     title = f"{dataset}: {users:,} test users"
     figure.suptitle(f"{title}, {seeds} seeds" if seeds > 1 else title)
     dashed = "the worst site" if users < FEW_USERS else "10th and 90th percentiles"

@@ -27,7 +27,6 @@ _FAIRNESS_OF_A_CONSTANT = {"p_percent": 100.0, "parity_violation": 0.0}
 Runs = Mapping[str, Sequence[Summary]]
 # Test users' values of one metric, by strategy, run and user id.
 ByUser = Mapping[str, Sequence[Mapping[str, float]]]
-Errors = ByUser
 
 
 class Finished(Protocol):

@@ -86,11 +86,11 @@ def test_a_rare_label_gets_more_metrics():
         ([with_attributes(lambda o, t: 0, name="error")], "cannot be named error"),
         ([with_attributes(lambda o, t: 0, name="=1+1")], "letters, digits"),
         ([lambda o, t: o.mean()], "set its `higher_is_better` attribute"),
-        ([lambda o, t: o.nothing], "metric_1 fails on classification outputs: AttributeError"),
-        ([lambda o: 0], "fails on classification outputs: TypeError"),
+        ([lambda o, t: o.nothing], r"metric_1 fails on .* \(examples, 3\): AttributeError"),
+        ([lambda o: 0], "fails on outputs .*: TypeError"),
         ([lambda o, t: o.argmax(1) == t], "one number for a user"),
         ([lambda o, t: "good"], "must return a number; got str"),
-        ([sk.f1_score], "f1_score fails on classification outputs: ValueError"),
+        ([sk.f1_score], "f1_score fails on outputs .*: ValueError"),
         ([type("Vague", (Largest,), {"higher_is_better": None})], "higher_is_better"),
         ([type("Short", (Largest,), {"statistics": lambda *it: torch.ones(1)})], "a row for each"),
         ([Metric], "has no method statistics, value"),
@@ -100,6 +100,13 @@ def test_a_bad_metric_gets_one_line(given, message):
     with pytest.raises(InputError, match=message) as caught:
         resolve_metrics(given, "classification", 3)
     assert "\n" not in str(caught.value)
+
+
+def test_a_function_must_suit_the_shape_that_the_model_gives():
+    given = [nn.BCEWithLogitsLoss()]
+    assert resolve_metrics(given, "classification", 2, shape=(1,))[0].name == "BCEWithLogitsLoss"
+    with pytest.raises(InputError, match=r"fails on outputs of shape \(examples, 2\)"):
+        resolve_metrics(given, "classification", 2, shape=(2,))
 
 
 def test_built_ins_travel_as_text_and_no_file_is_loaded(tmp_path):

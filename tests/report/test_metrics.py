@@ -156,6 +156,12 @@ def test_figures_follow_the_leading_metric(tmp_path, auc, results):
     assert figures.sizes(study).axes[1].lines[0].get_ydata() == pytest.approx(tails)
 
 
+def test_a_constants_single_bar_does_not_flatten_the_histograms(tmp_path, results):
+    study = study_of(tmp_path, results[0], made_up("constant", auc=[0.5] * 33))
+    ours, _ = figures.histograms(study).axes
+    assert ours.patches[0].get_data().values.max() < ours.get_ylim()[1] < 20
+
+
 def test_every_metric_has_a_table_of_few_sites(tmp_path, capsys):
     run = made_up("fedavg", auc=[0.4, np.nan, 0.2], perplexity=[3, 12, 6])
     found = tables.leading_tables(study := study_of(tmp_path, run))
