@@ -66,7 +66,8 @@ def cached(key: str, stamp: str, name: str, convert: Callable[[], Federation]) -
             features = np.asarray(np.load(folder / f"{key}-{saved['fingerprint']}.npy", "c"))
             labels, users, offsets = saved["labels"], saved["users"], saved["offsets"]
             optional = {key: saved.get(key) for key in OPTIONAL_ARRAYS}
-            data = Federation(features, labels, users, offsets, name, **optional)
+            is_text = bool(saved["is_text"])
+            data = Federation(features, labels, users, offsets, name, is_text=is_text, **optional)
             vars(data)["fingerprint"] = str(saved["fingerprint"])
             return data
     data = convert()
@@ -78,6 +79,7 @@ def cached(key: str, stamp: str, name: str, convert: Callable[[], Federation]) -
             np.save(scratch, data.features)
         with atomic_write(index) as scratch:
             arrays = {"labels": data.labels, "users": data.users, "offsets": data.offsets}
+            arrays["is_text"] = np.array(data.is_text)
             optional = {key: getattr(data, key) for key in OPTIONAL_ARRAYS}
             arrays |= {key: array for key, array in optional.items() if array is not None}
             np.savez(scratch, stamp=stamp, fingerprint=data.fingerprint, **arrays)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import combinations, groupby
 from pathlib import Path
@@ -53,7 +54,7 @@ def read_shards(paths: Sequence[Path], name: str, task: str | None = None) -> Fe
         task = task or parts[0].task
         if images and labels.size == len(labels):
             task = task or task_of_images(labels)
-        return Federation.from_arrays(
+        data = Federation.from_arrays(
             np.concatenate([part.x for part in parts]),
             labels,
             np.repeat([part.user for part in parts], sizes),
@@ -61,6 +62,7 @@ def read_shards(paths: Sequence[Path], name: str, task: str | None = None) -> Fe
             task=task,
             split=np.repeat([split_of[part.path] for part in parts], sizes) if split_of else None,
         )
+    return replace(data, is_text=parts[0].task is not None)
 
 
 def _read_parts(paths: Sequence[Path], as_images: bool) -> list[Part]:

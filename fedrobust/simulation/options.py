@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fedrobust.metrics.base import Metric
     from fedrobust.models.tasks import Task
 
-Metrics: TypeAlias = "Sequence[Metric | Callable[..., Any] | str]"
+Metrics: TypeAlias = "Sequence[Metric | Callable[..., Any] | str] | None"
 
 
 class Options(TypedDict, total=False):
@@ -19,7 +19,7 @@ class Options(TypedDict, total=False):
 
     loss: Callable[..., Any] | str | None
     task: "Task | str | None"
-    metrics: "Metrics | None"
+    metrics: Metrics
     transform: Callable[..., Any] | str | None
     attacks: Sequence[str]
     scaling: str
@@ -87,7 +87,7 @@ class RunOptions:
 
     loss: Callable[..., Any] | str | None = None
     task: "Task | str | None" = None
-    metrics: "Metrics | None" = None
+    metrics: Metrics = None
     transform: Callable[..., Any] | str | None = None
     attacks: Sequence[str] = ()
     scaling: str = "auto"

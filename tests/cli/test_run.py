@@ -102,7 +102,7 @@ def test_every_listed_strategy_can_be_pasted_back(capsys):
     listed = [
         line for line in capsys.readouterr().out.splitlines() if line[:1].islower() and "=" in line
     ]
-    assert [spec.partition(":")[0] for spec in listed] == list(AGGREGATORS)
+    assert [spec.partition(":")[0] for spec in listed] == [*AGGREGATORS, "local"]
     for spec in listed:
         pasted, named = (StrategySpec(it).build() for it in (spec, spec.partition(":")[0]))
         assert (pasted.strategy, pasted.settings) == (named.strategy, named.settings)

@@ -85,7 +85,7 @@ def changing(kind, record, name, change):
         (changing("train", "change", "parameters", lambda it: it.astype(str)), "of type <U"),
         (changing("train", "users", "ids", lambda it: it + 1), r"user \d+, who was not asked"),
         (changing("evaluate", "users", "ids", lambda it: np.r_[it, 1]), "users/ids of shape"),
-        (changing("evaluate", "scores", "errors", lambda it: it + 2), "impossible error"),
+        (changing("evaluate", "scores", "error", lambda it: it + 2), "impossible error"),
         (changing("query.totals", "totals", "sums", lambda it: it * np.nan), "NaN or infinite"),
         (changing("query.users", "hosted", "sizes", lambda it: it * 0), "with no examples"),
         (lambda kind, content: content.pop("outcome", None), "no readable outcome/failed"),
