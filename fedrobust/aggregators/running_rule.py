@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class RunningRule:
     def weights(self, cohort: Cohort) -> Vector:
         """Return the rule's weights, scaled to sum to 1."""
         with self._calling("weights", cohort.round):
-            weights = np.asarray(self._aggregator.weights(copy.deepcopy(cohort)), np.float64)
+            weights = np.asarray(self._aggregator.weights(replace(cohort)), np.float64)
         if weights.shape != cohort.users.shape:
             problem = f"shape {weights.shape} for {len(cohort.users)} users"
         elif not np.isfinite(weights).all():

@@ -145,7 +145,7 @@ class Loss:
 
     @property
     def kind(self) -> str | None:
-        return self.task and self.task.kind
+        return self.task.kind if self.task else None
 
     def _of_task(
         self, outputs: Tensor, targets: Tensor, inputs: Tensor | None

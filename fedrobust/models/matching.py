@@ -55,6 +55,7 @@ class Match:
         threshold: Where the user's own single output, or that for a label, tips to class 1.
         behaviour: None for a module that was not examined.
         gives_probabilities: Whether `module` does, in evaluation, because the loss takes them.
+        output_shape: That of one example's outputs, once the model has been checked.
         format_1: Whether its runs were begun in that format, and so keep to the paths that it had.
     """
 
@@ -65,6 +66,7 @@ class Match:
     threshold: float = 0.0
     behaviour: Behaviour | None = None
     gives_probabilities: bool = False
+    output_shape: tuple[int, ...] | None = None
     format_1: bool = False
 
     def logits(self, outputs: Tensor) -> Tensor:
@@ -79,6 +81,7 @@ def match(given: Match, sample: Sample, built_in: bool = False) -> Match:
     """Raise `InputError` for whatever would train or score wrongly. This may mark the module."""
     require_plain_tensors(given.module)
     outputs = check_model(given.module, sample.inputs, given.loss.fields)
+    given = replace(given, output_shape=tuple(outputs.shape[1:]))
     task, targets = given.loss.task, sample.targets
     if task and overrides(task, "loss"):  # so its outputs may mean anything
         if not given.loss.is_default:

@@ -27,6 +27,11 @@ MIN_EXAMPLES_A_ROUND_FOR_RAY = 2_500
 SMALLEST_ROUND_FOR_RAY = 200_000_000  # examples times parameters
 MIN_EXAMPLES_FOR_WHOLE_RUNS = 1_000_000
 USERS_PER_WORKER = 3
+# A card idles while a run's server works, so a long sweep of a small model shares it.
+RUNS_PER_GPU = 3
+MIN_EXAMPLES_TO_SHARE_A_GPU = 100_000_000
+MAX_PARAMETERS_TO_SHARE_A_GPU = 2_000_000
+MAX_DATA_BYTES_TO_SHARE_A_GPU = 512 << 20
 MAX_DEFAULT_WORKERS = 32
 MAX_WORKERS_PER_CORE = 4
 SECONDS_TO_LET_GO = 3
@@ -65,6 +70,7 @@ class JobSize(NamedTuple):
     examples_in_all: float
     parameters: int
     runs: int = 1
+    data_bytes: int = 0
 
     @classmethod
     def of(cls, sizes: NDArray[np.int64], module: nn.Module, runs: Sequence[Settings]) -> "JobSize":
@@ -77,6 +83,14 @@ class JobSize(NamedTuple):
             examples_in_all=in_all * sizes.mean() + len(runs) * sizes.sum(),
             parameters=sum(parameter.numel() for parameter in module.parameters()),
             runs=len(runs),
+        )
+
+    @property
+    def can_share_a_gpu(self) -> bool:
+        return (
+            self.examples_in_all >= MIN_EXAMPLES_TO_SHARE_A_GPU
+            and self.parameters <= MAX_PARAMETERS_TO_SHARE_A_GPU
+            and self.data_bytes <= MAX_DATA_BYTES_TO_SHARE_A_GPU
         )
 
 
@@ -156,8 +170,9 @@ def place(device: str, workers: int | None, job: JobSize, on_cluster: bool = Fal
     per_round = min(cores, max(2, job.users_per_round // USERS_PER_WORKER), MAX_DEFAULT_WORKERS)
     if workers is None:
         if on_gpu:
-            # On one GPU, Ray would add milliseconds a round and no parallelism.
-            workers = min(gpus, job.runs)
+            # For one run on one GPU, Ray would add milliseconds a round and no parallelism.
+            sharing = min(RUNS_PER_GPU * gpus, cores) if job.can_share_a_gpu else 0
+            workers = min(max(gpus, sharing), job.runs)
             worthwhile = workers > 1 or (machines > 1 and not local_gpus().usable)
         elif job.runs >= per_round:
             workers = min(cores, job.runs)

@@ -58,6 +58,7 @@ def launch(
         data, nodes = _load(source, options)
         prepared, runs, setup, shared = _check(data, nodes, model, plan, options, folder)
         size = JobSize.of(prepared.data.sizes, prepared.module, [run.settings for run in runs])
+        size = size._replace(data_bytes=prepared.data.features.nbytes)
         # Callbacks run in this process, so they rule out giving each worker a run of its own.
         size = size._replace(runs=1) if callbacks else size
         workers = 0 if nodes else options.workers
@@ -137,12 +138,13 @@ def _check(
         data = data if nodes else format1.as_it_was_read(data, old)
         model = old["model"] if model is None else model
     loss = load_loss(options.loss) if isinstance(options.loss, str) else options.loss
-    asked = ["error"] if old and options.metrics is None else options.metrics
-    metrics = resolve_metrics(asked, data.task, data.outputs, data.labels)
     transform = None if options.transform is None else Transform(options.transform, data.fields)
     prepared = prepare(data, model, loss, options.scaling, task=options.task, format_1=bool(old))
     if transform:
         check_transform(prepared, transform)
+    asked = ["error"] if old and options.metrics is None else options.metrics
+    shape = prepared.match.output_shape
+    metrics = resolve_metrics(asked, data.task, data.outputs, data.labels, shape=shape)
 
     runs = plan.runs(name_of(prepared.model), has_pixels=data.features.dtype == "uint8")
     if old:

@@ -112,7 +112,7 @@ def _require_users_to_trim(run: RunSpec) -> None:
 
 
 def _require_counted_rows(data: Federation, loss: Loss, settings: Settings) -> None:
-    has_target = loss.counts(data.labels).reshape(len(data.labels), -1).any(axis=1)
+    has_target = loss.counts(data.labels).reshape(len(data.labels), -1).max(axis=1)
     for name, split in split_data(data, settings).items():
         rows, sizes = split.example_range.rows(
             data, split.users, user_keys(data.users[split.users])

@@ -67,6 +67,7 @@ def shuffled_epochs(
     done = concatenated_ranges(np.zeros_like(batches), batches) * batch_size
     remaining = np.repeat(epoch_sizes, batches) - done
     counts = np.minimum(remaining, batch_size)
-    columns = np.arange(batch_size)
-    picks = (np.cumsum(counts) - counts)[:, None] + np.where(columns < counts[:, None], columns, 0)
-    return Schedule(shuffled[picks], counts, batches[::epochs] * epochs, keys, step)
+    real = np.arange(batch_size) < counts[:, None]
+    rows = shuffled[np.cumsum(counts) - counts].repeat(batch_size).reshape(real.shape)
+    rows[real] = shuffled
+    return Schedule(rows, counts, batches[::epochs] * epochs, keys, step)

@@ -14,7 +14,7 @@ from fedrobust._util.arrays import ModelState
 from fedrobust._util.devices import to_host
 from fedrobust._util.randomness import Keys, Purpose, generator, round_keys, uniform, user_keys
 from fedrobust.data.federation import Federation, Indices
-from fedrobust.data.labels import MULTILABEL, REGRESSION, SEQUENCE
+from fedrobust.data.labels import CLASSIFICATION, MULTILABEL, REGRESSION, SEQUENCE
 from fedrobust.data.scaling import Scaling, Totals, take_totals
 from fedrobust.data.split import ExampleRange
 from fedrobust.errors import InputError
@@ -228,16 +228,23 @@ class Trainer:
     ) -> Scores:
         """Score these logits or amounts for every example, as the built-in task would."""
         examples, task, parts = self._examples, self.federation.task, []
-        outputs = torch.tensor(answer, device=examples.device)
-        outputs = (outputs - examples.origin) / examples.unit if task == REGRESSION else outputs
-        outputs = outputs if task == REGRESSION else outputs.float()
-        shape = (*examples.labels.shape[1:], -1) if task == SEQUENCE else (-1,)
-        outputs = outputs.expand(1, *shape)
+        outputs, its_shape = (
+            torch.tensor(answer, device=examples.device),
+            self.setup.model.output_shape,
+        )
+        if task == REGRESSION:
+            outputs = (outputs - examples.origin) / examples.unit
+        elif task == CLASSIFICATION and its_shape in ((), (1,)):  # for a user's metric
+            outputs = outputs[:2].diff().view(its_shape).float()
+        else:
+            outputs = outputs.float()
+        length = examples.labels.shape[1:] if task == SEQUENCE else ()
+        outputs = outputs.expand(1, *length, *outputs.shape)
         model = Match(self._module, Loss(ignored=self._loss.ignored, task=TASKS[task]()))
         for positions, sizes in self._pieces(users, example_range):
             rows = torch.from_numpy(positions).to(examples.device)
             passes = rows.split(1 + OUTPUTS_PER_PASS // outputs.numel())
-            chunks = (outputs.expand(len(it), *shape).contiguous() for it in passes)
+            chunks = (outputs.expand(len(it), *outputs.shape[1:]).contiguous() for it in passes)
             wanted = self._metrics_for(metrics)
             parts.append(score_outputs(chunks, rows, sizes, examples, model, wanted))
         return Scores.joined(parts)

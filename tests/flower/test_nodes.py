@@ -72,7 +72,7 @@ def test_two_nodes_that_use_the_same_ids_for_different_people_are_refused():
 
 def changing(kind, record, name, change):
     def tamper(sent, content):
-        if sent == kind:
+        if sent == kind and name in content[record]:
             content[record][name] = Array(change(content[record][name].numpy()))
 
     return tamper

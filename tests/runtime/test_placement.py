@@ -6,6 +6,7 @@ import pytest
 
 from fedrobust.runtime import placement
 from fedrobust.runtime.actors import gpu_share
+from fedrobust.runtime.gpus import Gpus
 
 
 @pytest.mark.parametrize(("workers", "gpus"), [(1, 1), (3, 1), (7, 1), (3, 2), (2, 4)])
@@ -31,6 +32,26 @@ def test_the_default_is_ray_where_it_pays(monkeypatch, cores, change, workers):
     monkeypatch.setattr(placement, "usable_cores", lambda: cores)
     job = placement.JobSize(30, examples_per_round=6000, examples_in_all=1e6, parameters=115_000)
     assert placement.place("cpu", None, job._replace(**change)).workers == workers
+
+
+@pytest.mark.parametrize(
+    ("gpus", "change", "workers"),
+    [
+        (1, {}, 3),
+        (2, {}, 6),
+        (8, {}, 16),
+        (1, {"runs": 1}, 0),
+        (1, {"examples_in_all": 1e7}, 0),
+        (1, {"parameters": 10**7}, 0),
+        (2, {"data_bytes": 10**10}, 2),
+    ],
+)
+def test_a_long_sweep_of_a_small_model_shares_each_card(monkeypatch, gpus, change, workers):
+    monkeypatch.setattr(placement, "usable_cores", lambda: 16)
+    monkeypatch.setattr(placement, "local_gpus", lambda: Gpus(gpus))
+    job = placement.JobSize(100, 22_000, examples_in_all=7e8, parameters=115_000, runs=30)
+    found = placement.place("auto", None, job._replace(**change))
+    assert (found.device, found.workers, found.whole_runs) == ("cuda", workers, workers > 0)
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("150000 100000", 2), ("max 100000", 64)])

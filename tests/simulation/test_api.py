@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import re
-import typing
+from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -16,7 +16,6 @@ from fedrobust.flower.client import client_app
 from fedrobust.flower.grid import WorkerGrid, serve
 from fedrobust.runtime.workers import InProcessWorker
 from fedrobust.settings import Settings
-from fedrobust.simulation import options
 from fedrobust.simulation.options import Options, RunOptions
 from fedrobust.simulation.prepare import prepare
 from fedrobust.training.trainer import Trainer, TrainerSetup
@@ -59,10 +58,10 @@ def test_a_deployment_gives_the_simulations_run():
 
 
 def test_the_typed_keywords_are_the_options_and_the_settings():
-    names = {"Task": fr.Task, "Metric": fr.Metric, **vars(options)}
-    wanted = typing.get_type_hints(RunOptions, names) | typing.get_type_hints(Settings)
+    wanted = {it.name: str(it.type) for it in (*fields(RunOptions), *fields(Settings))}
     del wanted["seed"]
-    assert typing.get_type_hints(Options, names) == wanted
+    declared = Options.__annotations__.items()
+    assert {name: str(getattr(it, "__forward_arg__", it)) for name, it in declared} == wanted
 
 
 def test_data_is_loaded_only_after_the_arguments_are_checked():

@@ -63,6 +63,21 @@ def test_each_metric_equals_scikit_learns_with_ties_and_one_class(head, loss):
     assert_equals_scikit_learn(head, loss)
 
 
+def test_a_users_function_gets_the_models_own_shape_for_the_constant_too():
+    x, y, users = patients()
+
+    def log_loss(outputs, targets):
+        return nn.BCEWithLogitsLoss()(outputs, targets.float().view(-1, 1))
+
+    data = fr.Federation.from_arrays(x, y, users)
+    result = quietly(data, nn.Linear(2, 1), metrics=[log_loss], split="within")
+    share, rows = y[result.rows("train")].mean(), result.rows("test")
+    wanted = -np.log(np.where(y, share, 1 - share))[rows[users[rows] == 1]].mean()
+    assert result.summary["constant"]["by_user"]["log_loss"]["1"] == pytest.approx(wanted)
+    with pytest.raises(fr.InputError, match="log_loss"):
+        quietly(data, nn.Linear(2, 2), metrics=[log_loss], callbacks=[pytest.fail])
+
+
 def assert_padding_is_left_out(**options):
     work = job("sequence")
     result = quietly(work.data(), work.model, metrics=["perplexity", "top2", "f1"], **options)
