@@ -23,11 +23,15 @@ def dropout_cnn(dropout):
     )  # fmt: skip
 
 
+class Viewed(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1)
+
+
 def batchnorm_cnn(_):
     return nn.Sequential(
         nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2),
-        nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2),
-        nn.Flatten(), nn.Linear(4, 3),
+        nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.ReLU(), Viewed(), nn.Linear(16, 3),
     )  # fmt: skip
 
 

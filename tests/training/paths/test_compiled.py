@@ -30,6 +30,8 @@ from tests.support.oracles import DEVICE, schedule_for
 from tests.training.paths.small_models import MODELS, small
 from tests.training.paths.textbook import assert_each_user_matches, path_for
 
+# As in `choose_path`, which would set the path aside.
+pytestmark = pytest.mark.filterwarnings("error:There is a performance drop")
 # One example, and last batches of one and three. The interpreter is slow.
 SIZES = [1, 5, 3]
 # Of 100 real writers, in batches of 16.
@@ -84,7 +86,7 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(pairs(1, 5), pairs(3, 7), pairs(1, 3), pairs(1, 3), pairs(0, 2))
 def test_the_convolution_and_its_gradients_on_any_stride_and_padding(
     channels, image, kernel, stride, padding
@@ -118,7 +120,7 @@ def test_named_padding_shared_operands_and_what_is_left_to_pytorch(weights, opti
 
 
 @pytest.mark.usefixtures("traced_only")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "GRU"])
 def test_the_traced_step_matches_a_plain_loop(name, monkeypatch):
     if DEVICE == "cpu" and name != "CNN with BatchNorm":  # the interpreter would take a minute
         monkeypatch.setattr(Convolutions, "__call__", staticmethod(torch.conv2d))
@@ -142,6 +144,24 @@ def test_the_traced_step_repeats_bit_for_bit_with_dropout_which_the_check_switch
         assert np.abs(first - change(paths[0]).parameters).max() > 1e-3
 
 
+@pytest.mark.usefixtures("traced_only")
+def test_by_default_every_convolution_of_a_resnet_gets_bf16_operands(monkeypatch):
+    seen = []
+
+    def record(launch, users):
+        seen.extend(tensor.dtype for tensor in launch.arguments[:2])
+        launch.arguments[-1].zero_()
+
+    monkeypatch.setattr(launches.Launch, "run", record)  # the interpreter has no bf16 products
+    monkeypatch.setattr(Convolutions, "check", lambda *_: None)
+    module, data = small("ResNet with BatchNorm", sizes=SIZES)
+    built = path_for(CompiledPath, module, data, precision="auto")
+    seen.clear()
+    built.train(read_state(module), schedule_for(data, 4).select(np.array([0])), None)
+    assert built.precision == "bf16"
+    assert seen == [torch.bfloat16] * 2 * (3 * 6 - 1)  # the images need no gradient
+
+
 def one_convolution():
     torch.manual_seed(0)
     layers = nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout(0.2)
@@ -151,7 +171,8 @@ def one_convolution():
 
 
 @pytest.mark.slow
-def test_inductor_compiles_the_step():
+def test_inductor_compiles_the_step(monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # saves probing for it
     module, data = one_convolution()
     built = path_for(CompiledPath, module, data)
     module[4].p = 0

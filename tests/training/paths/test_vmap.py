@@ -13,6 +13,7 @@ from torch.nn import functional
 import fedrobust as fr
 from fedrobust._util.arrays import ModelState
 from fedrobust.models.loss import Loss
+from fedrobust.models.networks import CharacterGru
 from fedrobust.models.state import read_state
 from fedrobust.models.tasks import Regression
 from fedrobust.training.paths.agreement import check_against_loop
@@ -25,9 +26,11 @@ from fedrobust.training.paths.vmap import attention, norms
 from fedrobust.training.paths.vmap.path import VmappedPath
 from tests.support.data import random_federation
 from tests.support.oracles import DEVICE, schedule_for
-from tests.training.paths.small_models import MODELS, SIZES, small
+from tests.training.paths.small_models import MODELS, SIZES, TOKENS, small
 from tests.training.paths.textbook import assert_each_user_matches, path_for
 
+# As in `choose_path`, which would set the path aside.
+pytestmark = pytest.mark.filterwarnings("error:There is a performance drop")
 OWNERS = np.repeat(np.arange(len(SIZES)), SIZES)
 OPTIONS = {"weight_decay": 0.1, "proximal_mu": 0.5, "clip_norm": 0.7}
 
@@ -35,7 +38,7 @@ OPTIONS = {"weight_decay": 0.1, "proximal_mu": 0.5, "clip_norm": 0.7}
 class InGroupsOfThree(VmappedPath):
     """Whether or not that pays on a CPU."""
 
-    def _users_on_cpu(self, *_):
+    def _users_in_a_group(self, *_):
         return 3
 
 
@@ -89,7 +92,10 @@ def test_dropout_is_off_for_the_check_and_else_belongs_to_the_user_and_the_round
     ids=lambda step: "+".join(map(str, [step.get("optimizer", "sgd"), *step])),
 )
 @pytest.mark.parametrize("task", ["classification", "multilabel", "regression", "sequence"])
-def test_each_task_and_optimiser_matches_torch_optim(task, step):
+def test_each_task_and_optimiser_matches_torch_optim(task, step, request):
+    if task == "sequence" and step == {"optimizer": "adamw", **OPTIONS}:
+        reason = "LocalStep's proximal term leaves rounding on unused tokens, which Adam magnifies"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     module, data = of_task(task)
     schedule = schedule_for(data, 4, epochs=2, lr=0.02, **step)
     assert_each_user_matches(path_for(InGroupsOfThree, module, data), module, data, schedule, 1e-3)
@@ -310,12 +316,20 @@ def test_a_recurrent_layer_does_not_ask_batched_weights_for_their_address(monkey
     assert_each_user_matches(path, module, data, schedule_for(data, 4))
 
 
+def long_lines(module):
+    x, y = np.random.default_rng(0).integers(TOKENS, size=(2, len(OWNERS), 60))
+    return module, fr.Federation.from_arrays(x, y, OWNERS)
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="the rule is the CPU's")
 @pytest.mark.usefixtures("no_kernels")
 @pytest.mark.parametrize(
     ("make", "now", "in_format_1"),
     [
-        (lambda: (mlp(nn.BatchNorm1d(8)), random_federation(SIZES)), VmappedPath, LoopPath),
+        (lambda: (mlp(nn.BatchNorm1d(8)), random_federation(3 * SIZES)), VmappedPath, LoopPath),
+        (lambda: (mlp(nn.BatchNorm1d(8)), random_federation(SIZES)), LoopPath, LoopPath),
+        (lambda: long_lines(CharacterGru(TOKENS, TOKENS, "sequence")), VmappedPath, LoopPath),
+        (lambda: long_lines(CharacterGru(TOKENS, 2000, "sequence")), LoopPath, LoopPath),
         (lambda: small("CNN with BatchNorm"), LoopPath, LoopPath),
         (lambda: small("GRU"), VmappedPath, LoopPath),
         (lambda: small("LSTM", dropout=0.1), VmappedPath, VmappedPath),

@@ -42,16 +42,16 @@ class Convolutions:
         if is_plain and padding == "same" and all(side % 2 for side in weight.shape[2:]):
             padding = [side // 2 for side in weight.shape[2:]]
         padding = 0 if padding == "valid" else padding
+        if torch.is_autocast_enabled(input.device.type):
+            dtype = torch.get_autocast_dtype(input.device.type)
+            input, weight = input.to(dtype), weight.to(dtype)
+            bias = None if bias is None else bias.to(dtype)
         if isinstance(padding, str) or not is_plain:
             return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
-        device = input.device.type
-        dtype = (
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
-        )
-        geometry = _Geometry(input.shape, weight.shape, _pair(stride), _pair(padding), dtype)
+        geometry = _Geometry(input.shape, weight.shape, _pair(stride), _pair(padding), input.dtype)
         self._met[geometry] = None
-        outputs = _of_one_user(input.to(dtype), weight.to(dtype), geometry.stride, geometry.padding)
-        return outputs if bias is None else outputs + bias.to(dtype)[:, None, None]
+        outputs = _of_one_user(input, weight, geometry.stride, geometry.padding)
+        return outputs if bias is None else outputs + bias[:, None, None]
 
     def forget(self) -> None:
         self._met.clear()
@@ -67,7 +67,7 @@ class Convolutions:
             operands = [random((2, *shape), dtype).requires_grad_() for shape in shapes]
             ours = torch.vmap(_of_one_user, (0, 0, None, None))(*operands, stride, padding)
             users = zip(*(it.float() for it in operands), strict=True)
-            theirs = torch.stack([torch.conv2d(*user, None, stride, padding) for user in users])
+            theirs = torch.stack([torch.conv2d(x, w, None, stride, padding) for x, w in users])
             errors = random(ours.shape, dtype)
             found, expected = (
                 (it.detach(), *torch.autograd.grad(it, operands, errors)) for it in (ours, theirs)

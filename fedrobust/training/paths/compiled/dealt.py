@@ -12,6 +12,7 @@ from fedrobust.data.federation import Indices
 from fedrobust.training.local_step import LocalStep, Tensors
 from fedrobust.training.paths.base import Workload
 from fedrobust.training.paths.batched import Moment, Workspace, batch_keys, group_size
+from fedrobust.training.paths.compiled import layout
 from fedrobust.training.paths.compiled.dealing import IDLE, deal
 from fedrobust.training.paths.cuda_graphs import card_memory
 from fedrobust.training.paths.lanes import MEMORY_SHARE
@@ -27,6 +28,11 @@ USERS_PER_ROW = 2
 MAX_ROWS = 128
 # A row's weights, their gradient in two forms, the operands, and Adam's moments and spare.
 COPIES_PER_ROW = 7
+STAND_INS: StandIns = {
+    functional.group_norm: group_norm,
+    functional.adaptive_avg_pool2d: layout.adaptive_avg_pool2d,
+    Tensor.view: layout.view,
+}
 
 
 class DealtPath(StackedPath):
@@ -35,8 +41,7 @@ class DealtPath(StackedPath):
     name = "uncompiled step"
 
     def __init__(self, workload: Workload, stand_ins: StandIns | None = None) -> None:
-        stand_ins = {functional.group_norm: group_norm, **(stand_ins or {})}
-        super().__init__(workload, stand_ins, filters_last=True)
+        super().__init__(workload, {**STAND_INS, **(stand_ins or {})}, filters_last=True)
         size, budget = self.model.size, int(MEMORY_SHARE * card_memory(self.device))
         capacity = group_size(budget, 4 * size, workload.largest_cohort)
         per_row = 4 * COPIES_PER_ROW * size + 2 * self.activation_bytes()

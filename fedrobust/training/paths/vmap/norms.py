@@ -4,6 +4,8 @@ Both moments are taken in one pass, in float32, and about one of the values them
 a mean that is large beside the spread would cancel all digits of the variance.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -100,7 +102,8 @@ def group_norm(
 
 def _first_values(x: Tensor) -> Tensor:
     """Return one value for each example and channel."""
-    return x.detach()[:, :, *[0] * (x.ndim - 2)].float()
+    corner: list[Any] = [0] * (x.ndim - 2)
+    return x.detach()[:, :, *corner].float()
 
 
 def _moments(x: Tensor, pivot: Tensor) -> tuple[Tensor, Tensor]:

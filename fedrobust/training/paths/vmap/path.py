@@ -14,10 +14,16 @@ from fedrobust.training.paths.vmap import attention
 from fedrobust.training.paths.vmap.stacked import StackedPath
 
 CPU_BYTES_PER_GROUP = 16 << 20
-# Past these the loop is as fast on a CPU, with its fused attention, LSTM and convolutions.
+# Past these the loop is as fast on a CPU, with its fused attention, norms, LSTM and convolutions.
 MIN_USERS_ON_CPU = 4
+MIN_USERS_WITH_BATCH_NORM_ON_CPU = 12
 MAX_ACTIVATION_BYTES_ON_CPU = 512 << 10
-GRU_USERS = 4
+# The loop has no fused GRU, and pays for a dozen operations at each position. So sequences of any
+# length gain, until a batch's state or the model is so large that arithmetic outweighs that.
+MAX_GRU_STATE = 4096
+MAX_GRU_MODEL_BYTES = 1 << 20
+MAX_GRUS_ON_CPU = 16
+CPU_BYTES_PER_GROUP_OF_GRUS = 80 << 20
 
 
 class VmappedPath(StackedPath):
@@ -25,15 +31,9 @@ class VmappedPath(StackedPath):
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload, stand_ins={}, filters_last=False)
-        on_gpu = self.device.type == "cuda"
         if workload.format_1 and self._is_newer_than_format_1():
             raise UnsupportedError("these runs were begun on another path")
-        activations = self.activation_bytes()
-        per_user, cohort = 2 * (4 * self.model.size + activations), workload.largest_cohort
-        if on_gpu:
-            capacity = group_size(GPU_BYTES_PER_GROUP, per_user, cohort)
-        else:
-            capacity = self._users_on_cpu(activations, per_user, cohort)
+        capacity = self._users_in_a_group(workload.largest_cohort)
         self._keys = torch.zeros(capacity, dtype=torch.int32, device=self.device)
         self._parameters = torch.zeros(capacity, self.model.size, device=self.device)
         self._statistics = self.model.statistics.zeros(capacity)
@@ -78,17 +78,31 @@ class VmappedPath(StackedPath):
             return step
         return GraphedStep(step, len(self._parameters), self.batch_size, self.device)
 
-    def _users_on_cpu(self, activations: int, per_user: int, cohort: int) -> int:
-        """Return how many users step together, where that is faster than the loop."""
-        users = group_size(CPU_BYTES_PER_GROUP, per_user, cohort)
-        if torch.gru in self.model.replaced:
-            return max(users, min(GRU_USERS, cohort))
-        convolves = any(isinstance(it, nn.modules.conv._ConvNd) for it in self.module.modules())
-        if convolves and self.statistics:
+    def _users_in_a_group(self, cohort: int) -> int:
+        activations = self.activation_bytes()
+        per_user = 2 * (4 * self.model.size + activations)
+        if self.device.type == "cuda":
+            return group_size(GPU_BYTES_PER_GROUP, per_user, cohort)
+        if activations > MAX_ACTIVATION_BYTES_ON_CPU and self._is_a_small_gru():
+            return group_size(CPU_BYTES_PER_GROUP_OF_GRUS, per_user, min(cohort, MAX_GRUS_ON_CPU))
+        if self.statistics and self._convolves():
             raise UnsupportedError("on a CPU, the loop is as fast at convolutions with BatchNorm")
-        if activations > MAX_ACTIVATION_BYTES_ON_CPU or users < MIN_USERS_ON_CPU:
+        users = group_size(CPU_BYTES_PER_GROUP, per_user, cohort)
+        fewest = MIN_USERS_WITH_BATCH_NORM_ON_CPU if self.statistics else MIN_USERS_ON_CPU
+        if activations > MAX_ACTIVATION_BYTES_ON_CPU or users < fewest:
             raise UnsupportedError("the steps are too large, or the users too few, for that to pay")
         return users
+
+    def _is_a_small_gru(self) -> bool:
+        layers = [part for part in self.module.modules() if isinstance(part, nn.RNNBase)]
+        is_small = 4 * self.model.size <= MAX_GRU_MODEL_BYTES and all(
+            isinstance(layer, nn.GRU) and self.batch_size * layer.hidden_size <= MAX_GRU_STATE
+            for layer in layers
+        )
+        return bool(layers) and is_small and not self._convolves()
+
+    def _convolves(self) -> bool:
+        return any(isinstance(part, nn.modules.conv._ConvNd) for part in self.module.modules())
 
     def _is_newer_than_format_1(self) -> bool:
         newer = {torch.gru, *attention.STAND_INS}

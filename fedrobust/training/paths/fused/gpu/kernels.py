@@ -31,8 +31,10 @@ def load_patches(
     corners = ((example * H + top - PH) * W + left - PW) * I
     inside = (k < KH * KW * I)[None, :]
     if PH + PW > 0:
-        y = (top - PH)[:, None] + down[None, :]
-        x = (left - PW)[:, None] + (along // I)[None, :]
+        # From the tap, so that Triton sees one mask for all its channels, and loads them together.
+        tap = k // I
+        y = (top - PH)[:, None] + (tap // KW)[None, :]
+        x = (left - PW)[:, None] + (tap % KW)[None, :]
         inside = inside & (y >= 0) & (y < H) & (x >= 0) & (x < W)
     return tl.load(images + corners[:, None] + (down * (W * I) + along)[None, :], inside, 0.0)
 
