@@ -47,12 +47,13 @@ class Transformer(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(TOKENS, 8)
         self.positions = nn.Parameter(torch.randn(LENGTH, 8))
+        self.temperature = nn.Parameter(torch.tensor(1.0))
         self.layer = nn.TransformerEncoderLayer(8, 2, 12, dropout, batch_first=True)
         self.register_buffer("future", torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1))
 
     def forward(self, tokens):
         states = self.layer(self.embedding(tokens) + self.positions, self.future, is_causal=True)
-        return states @ self.embedding.weight.T
+        return states @ self.embedding.weight.T / self.temperature
 
 
 class Recurrent(nn.Module):

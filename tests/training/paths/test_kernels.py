@@ -99,7 +99,7 @@ def test_half_precision_on_the_gpu(triton_path, monkeypatch):
     path = build_path(triton_path, module, data, 8, "auto", DEVICE)
     assert_rounded_but_right(path, module, data)
 
-    weights, step, _ = path.workspaces[0]
+    weights, step, *_ = path.workspaces[0]
     before = weights[0].clone()
     step(torch.arange(8, device=DEVICE)[None], torch.full((1, 8), 0.1, device=DEVICE))
     assert (weights[0] - before).norm() > 0.1

@@ -70,7 +70,7 @@ class StackedModel:
             if parameter.requires_grad
         }
         self._stored = [
-            it.permute(axes) for it, axes in zip(self._template, self._axes, strict=True)
+            it.detach().permute(axes) for it, axes in zip(self._template, self._axes, strict=True)
         ]
         for part in module.modules():
             if isinstance(part, nn.RNNBase):
