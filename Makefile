@@ -1,18 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= femnist
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
 
-.PHONY: run test test-slow lint docs benchmark gpu-check
+.PHONY: run test test-slow test-all lint docs benchmark gpu-check
 
 run: .venv/installed
 	$(BIN)/python simulations/emnist.py $(ARGS)
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow" $(ARGS)
+	$(PYTEST) --numprocesses 2 -m "not slow" $(ARGS)
 
 # Many of these wait for other processes, so three run at once.
 test-slow: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadgroup -m slow $(ARGS)
+	$(PYTEST) --numprocesses 3 -m slow $(ARGS)
+
+test-all: .venv/installed-dev
+	$(PYTEST) --numprocesses 3 $(ARGS)
 
 docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
@@ -26,6 +30,7 @@ lint: .venv/installed-dev
 benchmark: .venv/installed-peers
 	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite paper stock wide untuned rules cifar
 	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite field --users 20
+	$(BIN)/python -m benchmarks.compare --suite workloads sequences $(ARGS)
 	$(BIN)/python -m benchmarks.aggregators
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.scale population

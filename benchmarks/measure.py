@@ -11,11 +11,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, NamedTuple
+from tempfile import TemporaryDirectory
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import psutil
 
+from benchmarks.simulators import command
 from benchmarks.trial import Trial, gpu_bytes
 from fedrobust.runtime.local_cluster import QUIET_ENVIRONMENT, offline_home
 from fedrobust.runtime.placement import usable_cores
@@ -25,11 +27,19 @@ SECONDS_BETWEEN_SAMPLES = 1.0
 
 
 class Measurement(NamedTuple):
-    """The median leaves out the rounds that warm up. `run_seconds` is all of `simulate`."""
+    """The median leaves out the rounds that warm up. What the command does not tell is NaN.
+
+    Attributes:
+        seconds_in_all: From the start of the process to its trained model, or the command's exit.
+        growth_bytes: How far the first process grew past its size after importing the simulator.
+        run_seconds: All of `simulate`.
+    """
 
     seconds_per_round: float
     seconds_to_first_round: float
+    seconds_in_all: float
     peak_bytes: int
+    growth_bytes: float
     peak_gpu_bytes: int
     loss: float
     path: str
@@ -45,7 +55,9 @@ def measure_together(trials: Sequence[Trial], time_limit: float) -> list[Measure
     contender, device, log = trials[0].contender, trials[0].device, trials[0].folder / "log"
     description = json.dumps([asdict(trial) for trial in trials], default=str)
     copies = (contender.processes or 1) if contender.simulator == "pfl" else 1
-    environment = os.environ | {"PFL_PYTORCH_DEVICE": device}
+    # `Work.save` has fetched any pretrained model, and Flower must find it from another home.
+    environment = {"XDG_CACHE_HOME": str(Path.home() / ".cache"), **os.environ}
+    environment |= {"HF_HUB_OFFLINE": "1", "PFL_PYTORCH_DEVICE": device}
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     with ExitStack() as stack:
@@ -58,17 +70,18 @@ def measure_together(trials: Sequence[Trial], time_limit: float) -> list[Measure
                 "GLOO_SOCKET_IFNAME": "lo",
                 "OMP_NUM_THREADS": str(max(1, usable_cores() // copies)),
             }
+        if contender.simulator == "command":
+            out = Path(stack.enter_context(TemporaryDirectory(dir=trials[0].folder)))
+            starts = [["-m", "fedrobust", *command.arguments(trials[0], out)]]
+        else:
+            starts = [["-m", "benchmarks.trial", description, f"{it}.json"] for it in range(copies)]
         output = stack.enter_context(log.open("w"))
         idle_gpu, started = gpu_bytes(device), time.time()
         processes = [
             stack.enter_context(
-                running(
-                    ["-m", "benchmarks.trial", description, f"{rank}.json"],
-                    output,
-                    environment | {"PFL_WORKER_RANK": str(rank)},
-                )
+                running(start, output, environment | {"PFL_WORKER_RANK": str(rank)})
             )
-            for rank in range(copies)
+            for rank, start in enumerate(starts)
         ]
         peak = peak_gpu = 0
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
@@ -78,25 +91,34 @@ def measure_together(trials: Sequence[Trial], time_limit: float) -> list[Measure
             peak_gpu = max(peak_gpu, gpu_bytes(device) - idle_gpu)
             with suppress(subprocess.TimeoutExpired):
                 processes[codes.index(None)].wait(SECONDS_BETWEEN_SAMPLES)
-    cases = "; ".join(str(trial.case) for trial in trials)
-    if any(codes):
-        raise RuntimeError(f"{contender} failed on {cases}:\n{log.read_text()[-3000:]}")
-    print(f"{cases}: {contender} took {time.time() - started:.0f} s", file=sys.stderr)
-    return [_reported(trial, started, peak, peak_gpu, idle_gpu) for trial in trials]
+        exited, cases = time.time(), "; ".join(str(trial.case) for trial in trials)
+        if any(codes):
+            raise RuntimeError(f"{contender} failed on {cases}:\n{log.read_text()[-3000:]}")
+        if contender.simulator == "command":
+            reports = [command.report(trials[0], out) | {"finished": exited}]
+        else:
+            reports = [json.loads((trial.folder / "0.json").read_text()) for trial in trials]
+    print(f"{cases}: {contender} took {exited - started:.0f} s", file=sys.stderr)
+    return [
+        _measurement(trial, report, started, peak, peak_gpu, idle_gpu)
+        for trial, report in zip(trials, reports, strict=True)
+    ]
 
 
-def _reported(trial: Trial, started: float, peak: int, peak_gpu: int, idle_gpu: int) -> Measurement:
-    report = json.loads((trial.folder / "0.json").read_text())
-    ends = report["round_ends"]
+def _measurement(
+    trial: Trial, report: dict[str, Any], started: float, peak: int, peak_gpu: int, idle_gpu: int
+) -> Measurement:
     return Measurement(
-        seconds_per_round=float(np.median(np.diff(ends[trial.case.warm_up_rounds - 1 :]))),
-        seconds_to_first_round=ends[0] - started,
+        seconds_per_round=float(np.median(report["round_seconds"][trial.case.warm_up_rounds :])),
+        seconds_to_first_round=report.get("first_round_end", math.nan) - started,
+        seconds_in_all=report["finished"] - started,
         peak_bytes=peak,
+        growth_bytes=report.get("growth_bytes", math.nan),
         # A short run can fall between samples.
-        peak_gpu_bytes=max(peak_gpu, report["gpu_bytes"] - idle_gpu),
+        peak_gpu_bytes=max(peak_gpu, report.get("gpu_bytes", 0) - idle_gpu),
         loss=report["loss"],
         path=report["path"],
-        run_seconds=report["run_seconds"],
+        run_seconds=report.get("run_seconds"),
     )
 
 
@@ -105,9 +127,9 @@ def running(
     arguments: Sequence[str | Path], output: IO[str], environment: Mapping[str, str] | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start Python. If it is left running, end it and its workers, which would hold the card."""
-    command, root = [sys.executable, *arguments], Path(__file__).parents[1]
+    root = Path(__file__).parents[1]
     with subprocess.Popen(
-        command, env=environment, cwd=root, stdout=output, stderr=output
+        [sys.executable, *arguments], env=environment, cwd=root, stdout=output, stderr=output
     ) as child:
         try:
             yield child

@@ -1,6 +1,7 @@
 """One contender on one case, in a process of its own. `measure.py` starts these."""
 
 import json
+import re
 import sys
 import time
 from dataclasses import dataclass, field
@@ -8,8 +9,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from safetensors.torch import load_model
+from safetensors.torch import load_file
 from torch import nn
 
 from benchmarks.cases import Case, Work
@@ -51,7 +53,8 @@ class Trial:
         return Work.open(self.folder)
 
     def initial_model(self) -> nn.Module:
-        load_model(module := self.case.network(), self.folder / "model")
+        module = self.case.network()
+        module.load_state_dict(load_file(self.folder / "model"), strict=False)
         return module
 
     def network(self) -> nn.Module:
@@ -75,6 +78,12 @@ def gpu_bytes(device: str) -> int:
     return total - free
 
 
+def peak_resident_bytes() -> int:
+    """Unlike `getrusage`, this leaves out what the parent held when it started this process."""
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kilobytes)
+
+
 def described(given: dict[str, Any]) -> Trial:
     case, contender = Case(**given["case"]), Contender(**given["contender"])
     return Trial(case, contender, given["data"], given["device"], Path(given["folder"]))
@@ -83,14 +92,24 @@ def described(given: dict[str, Any]) -> Trial:
 def main(descriptions: str, report_name: str) -> None:
     trials = [described(given) for given in json.loads(descriptions)]
     simulator = import_module(f"benchmarks.simulators.{trials[0].contender.simulator}")
+    imported = peak_resident_bytes()
     # An outcome is the trained model, or after an evaluation the mean loss of all examples.
     outcomes = simulator.run_all(trials) if trials[1:] else [simulator.run(trials[0])]
+    finished, growth = time.time(), peak_resident_bytes() - imported
     for trial, outcome in zip(trials, outcomes, strict=True):
-        held = gpu_bytes(trial.device)
-        loss = outcome if trial.case.evaluation else trial.work.test_loss(outcome, trial.device)
-        facts = {"loss": loss, "path": trial.path, "gpu_bytes": held}
-        times = {"round_ends": trial.round_ends, "run_seconds": trial.run_seconds}
-        (trial.folder / report_name).write_text(json.dumps(facts | times))
+        case, held = trial.case, gpu_bytes(trial.device)
+        loss = outcome if case.evaluation else trial.work.test_loss(case, outcome, trial.device)
+        report = {
+            "round_seconds": np.diff(trial.round_ends, prepend=np.nan).tolist(),
+            "first_round_end": trial.round_ends[0],
+            "finished": finished,
+            "run_seconds": trial.run_seconds,
+            "loss": loss,
+            "path": trial.path,
+            "gpu_bytes": held,
+            "growth_bytes": growth,
+        }
+        (trial.folder / report_name).write_text(json.dumps(report))
 
 
 if __name__ == "__main__":

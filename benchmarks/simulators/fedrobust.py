@@ -7,12 +7,15 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
+import torch
 from torch import nn
 
-import fedrobust
+from benchmarks.cases import Case, everyone
+from benchmarks.data import load
+from benchmarks.text_nets import with_mask
 from benchmarks.trial import Trial
+from fedrobust import Federation, RoundReport, simulate
 from fedrobust.data.scaling import scaling_kind
-from fedrobust.data.split import ExampleRange, Split
 from fedrobust.flower.participants import Participants
 from fedrobust.models.matching import Match
 from fedrobust.models.state import read_state
@@ -25,9 +28,17 @@ from fedrobust.training.trainer import TrainerSetup
 
 
 def run(trial: Trial) -> nn.Module | float:
-    data = fedrobust.load(trial.data)
+    data = load(trial.data, trial.case)
+    if trial.case.has_named_inputs:
+        inputs = with_mask(torch.from_numpy(data.features))
+        data = Federation.from_arrays(inputs, data.labels, data.users.repeat(data.sizes))
     with _allowed_paths(trial):
         return _evaluate(trial, data) if trial.case.evaluation else _train(trial, data)
+
+
+def planned_workers(case: Case, data: Federation, module: nn.Module, device: str) -> int:
+    """Return the number that fedrobust takes by default for the run as it is planned."""
+    return place(device, None, JobSize.of(data.sizes, module, [case.settings])).workers
 
 
 def _allowed_paths(trial: Trial) -> AbstractContextManager[object]:
@@ -38,15 +49,15 @@ def _allowed_paths(trial: Trial) -> AbstractContextManager[object]:
     return patch.object(select, "_candidates", lambda *_: ([LanesPath], []))
 
 
-def _train(trial: Trial, data: fedrobust.Federation) -> nn.Module:
+def _train(trial: Trial, data: Federation) -> nn.Module:
     case = trial.case
 
-    def end_round(report: fedrobust.RoundReport) -> bool:
+    def end_round(report: RoundReport) -> bool:
         trial.end_round()
         return report.round == case.rounds
 
     started = time.perf_counter()
-    result = fedrobust.simulate(
+    result = simulate(
         data,
         trial.initial_model(),
         case.strategy,
@@ -61,7 +72,7 @@ def _train(trial: Trial, data: fedrobust.Federation) -> nn.Module:
     return result.model
 
 
-def _evaluate(trial: Trial, data: fedrobust.Federation) -> float:
+def _evaluate(trial: Trial, data: Federation) -> float:
     case, module = trial.case, trial.initial_model()
     workers, precision = trial.contender.processes, trial.contender.precision
     placement = place(trial.device, workers, JobSize.of(data.sizes, module, [case.settings]))
@@ -72,9 +83,8 @@ def _evaluate(trial: Trial, data: fedrobust.Federation) -> float:
     with start_workers(placement, node, data) as pool:
         participants = Participants(nodes_on(pool)(placement.shards), case.settings)
         trial.path = participants.training_path
-        state = read_state(module)
-        everyone = Split(np.arange(len(data.users)), data.sizes, ExampleRange())
+        state, users = read_state(module), everyone(data)
         for _ in range(case.rounds):
-            scores = participants.score(state, everyone)
+            scores = participants.score(state, users)
             trial.end_round()
     return float(np.average(scores.losses, weights=data.sizes))

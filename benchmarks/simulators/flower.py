@@ -1,7 +1,8 @@
 """Stock Flower: its FedAvg and its Ray runtime.
 
 It gets every advantage short of changing it: only as many nodes as a round needs, data that is
-already scaled and mapped into memory, and a model that each actor builds once.
+already scaled and mapped into memory, a model that each actor builds once, and no frozen weights
+in its messages.
 """
 
 import os
@@ -16,7 +17,7 @@ from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
 from torch import nn
 
-from benchmarks.cases import Work
+from benchmarks.cases import Work, exchanged
 from benchmarks.simulators.loop import train_user, user_loss
 from benchmarks.trial import Trial
 from fedrobust.runtime.actors import gpu_share
@@ -34,13 +35,14 @@ def _answer(trials: Sequence[Trial], message: Message, context: Context) -> Mess
     x, y = work.user(
         work.cohorts[number - 1, int(context.node_config["partition-id"])], trial.device
     )
-    module.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+    received = message.content.array_records["arrays"].to_torch_state_dict()
+    module.load_state_dict(received, strict=False)
     content = RecordDict({"metrics": MetricRecord({"num-examples": len(y)})})
     if trial.case.evaluation:
         content.metric_records["metrics"]["loss"] = user_loss(trial, module, x, y)
     else:
         train_user(trial, module, x, y)
-        content["arrays"] = ArrayRecord(module.state_dict())
+        content["arrays"] = ArrayRecord(exchanged(module))
     return Message(content, reply_to=message)
 
 
@@ -55,7 +57,7 @@ def _serve(trial: Trial, grid: Grid, nodes: int, config: ConfigRecord) -> nn.Mod
     )
     result = strategy.start(
         grid,
-        ArrayRecord(module.state_dict()),
+        ArrayRecord(exchanged(module)),
         case.rounds,
         train_config=config,
         evaluate_config=config,
@@ -63,7 +65,7 @@ def _serve(trial: Trial, grid: Grid, nodes: int, config: ConfigRecord) -> nn.Mod
     )
     if case.evaluation:
         return float(str(result.evaluate_metrics_clientapp[case.rounds]["loss"]))
-    module.load_state_dict(result.arrays.to_torch_state_dict())
+    module.load_state_dict(result.arrays.to_torch_state_dict(), strict=False)
     return module
 
 

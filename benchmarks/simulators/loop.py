@@ -4,17 +4,18 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.cases import exchanged
 from benchmarks.trial import Trial
 
 
 def train_user(trial: Trial, module: nn.Module, x: torch.Tensor, y: torch.Tensor) -> None:
-    optimizer = torch.optim.SGD(module.parameters(), trial.case.settings.lr)
+    optimizer = trial.case.local_optimizer(module.parameters(), trial.case.settings.lr)
     order = torch.randperm(len(y), device=y.device)
     batches = (tensor[order].split(trial.case.batch_size) for tensor in (x, y))
     for inputs, labels in zip(*batches, strict=True):
         optimizer.zero_grad()
         with trial.autocast():
-            loss = functional.cross_entropy(module(inputs), labels)
+            loss = trial.case.loss(module, inputs, labels)
         loss.backward()
         optimizer.step()
 
@@ -34,16 +35,16 @@ def run(trial: Trial) -> nn.Module | float:
         examples = sum(len(users[user][1]) for user in cohort)
         loss = 0.0
         # BatchNorm's count of batches is an integer, and its mean is not.
-        total = {name: torch.zeros_like(it).float() for name, it in module.state_dict().items()}
+        total = {name: torch.zeros_like(it).float() for name, it in exchanged(module).items()}
         for x, y in (users[user] for user in cohort):
             if trial.case.evaluation:
                 loss += user_loss(trial, module, x, y) * len(y) / examples
                 continue
-            local.load_state_dict(module.state_dict())
+            local.load_state_dict(exchanged(module), strict=False)
             train_user(trial, local, x, y)
-            for name, value in local.state_dict().items():
+            for name, value in exchanged(local).items():
                 total[name].add_(value, alpha=len(y) / examples)
         if not trial.case.evaluation:
-            module.load_state_dict(total)
+            module.load_state_dict(total, strict=False)
         trial.end_round()
     return loss if trial.case.evaluation else module

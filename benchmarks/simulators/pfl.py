@@ -16,7 +16,6 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch import nn
-from torch.nn import functional
 
 from benchmarks.simulators.loop import user_loss
 from benchmarks.trial import Trial
@@ -56,7 +55,7 @@ def run(trial: Trial) -> nn.Module | float:
     federation = FederatedDataset(dataset, partial(next, cycle(order)), sizes)
 
     module: Any = trial.network()
-    module.loss = lambda x, y: functional.cross_entropy(module(x), y)
+    module.loss = lambda x, y: case.loss(module, x, y)
     # pfl insists on evaluating in its first round, so a training run gives it nothing to do.
     module.metrics = lambda x, y: {
         "loss": Weighted(case.evaluation and user_loss(trial, module, x, y) * len(y), len(y))
@@ -65,7 +64,7 @@ def run(trial: Trial) -> nn.Module | float:
     statistics = {name: it for name, it in module.named_buffers() if it.is_floating_point()}
     model = PyTorchModel(
         module,
-        torch.optim.SGD,
+        case.local_optimizer,
         torch.optim.SGD([*module.parameters(), *statistics.values()], 1.0),
         amp_dtype=torch.bfloat16 if trial.contender.precision == "bf16" else None,
     )

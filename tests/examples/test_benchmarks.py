@@ -9,12 +9,14 @@ import torch
 
 import fedrobust as fr
 from benchmarks import gpu_check
-from benchmarks.cases import CIFAR, Case, Work
-from benchmarks.data import data_source
+from benchmarks.cases import CIFAR, SUITES, Case, Work, exchanged
+from benchmarks.data import data_source, load
 from benchmarks.gpu_targets import LANES, Figure, Target
 from benchmarks.measure import measure
 from benchmarks.nets import NETS
+from benchmarks.simulators import command
 from benchmarks.trial import Contender, Trial
+from fedrobust.cli import main
 from fedrobust.training.paths.lanes import LanesPath
 from tests.training.paths.test_lanes import TracedStream
 
@@ -31,7 +33,7 @@ def writers(tmp_path):
 
 
 def trained(case, contender, source, folder):
-    Work.save(fr.load(source), case, folder)
+    Work.save(load(source, case), case, folder)
     trial = Trial(case, contender, source, "cpu", folder)
     return import_module(f"benchmarks.simulators.{contender.simulator}").run(trial), trial
 
@@ -65,6 +67,51 @@ def test_contenders_reach_the_same_model_and_running_statistics(peer, writers, t
     for name, value in ours.state_dict().items():
         if value.is_floating_point():
             torch.testing.assert_close(theirs.state_dict()[name], value, rtol=1e-3, atol=1e-4)
+
+
+def tiny(data, **changes):
+    case = next(it for it in SUITES["workloads"] + SUITES["sequences"] if it.data == data)
+    return replace(case, users=2, rounds=2, planned_rounds=None, **changes)
+
+
+@pytest.fixture
+def plays(tmp_path):
+    random, path = np.random.default_rng(0), tmp_path / "plays.npz"
+    users = np.arange(5).repeat([2, 3, 4, 5, 6])
+    x, y = random.integers(97, size=(2, len(users), 5))
+    x[0, 0], y[::2, 2:] = 96, -100
+    np.savez(path, x=x, y=y, users=users)
+    return str(path)
+
+
+@pytest.mark.parametrize("peer", ["loop", "pfl"])
+@pytest.mark.parametrize("data", ["shakespeare", "sites"])
+def test_contenders_agree_on_padding_adamw_and_a_split_within_users(data, peer, plays, tmp_path):
+    if peer == "pfl":
+        pytest.importorskip("pfl")
+    case, source = tiny(data, optimizer="adamw", lr=0.01), plays
+    if data == "sites":
+        case = replace(case, batch_size=320, optimizer="sgd", lr=1.0)
+        source = data_source("unused", case, tmp_path, small=True)
+    ours, _ = trained(case, Contender("fedrobust", 0), source, tmp_path)
+    theirs, _ = trained(case, Contender(peer), source, tmp_path)
+    torch.testing.assert_close(theirs.state_dict(), ours.state_dict(), rtol=0, atol=5e-4)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_command_does_the_work_of_the_python_api(plays, tmp_path):
+    case, out = tiny("shakespeare"), tmp_path / "out"
+    module, trial = trained(case, Contender("fedrobust", 0), plays, tmp_path)
+    assert not main(command.arguments(trial, out))
+    report = command.report(trial, out)
+    assert len(report["round_seconds"]) == case.rounds
+    assert report["loss"] == pytest.approx(trial.work.test_loss(case, module, "cpu"), rel=1e-6)
+
+
+def test_peers_send_buffers_but_no_frozen_weights():
+    module = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.InstanceNorm1d(2, affine=True))
+    module[0].requires_grad_(False).register_buffer("count", torch.zeros(1))
+    assert set(exchanged(module)) == {"0.count", "1.weight", "1.bias"}
 
 
 def test_lanes_can_be_forced_and_a_long_run_cut_short(writers, tmp_path, monkeypatch):
