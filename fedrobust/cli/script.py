@@ -23,6 +23,13 @@ class Findings(NamedTuple):
     tables: list[Table]
 
 
+def count(text: str) -> int:
+    """The type of a flag such as `--seeds`."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1; got {text}")
+    return int(text)
+
+
 def script_parser(about: str | None, full: str, data: str | None = None) -> argparse.ArgumentParser:
     parser = Parser(description=about)
     parser.add_argument("--out", type=Path, metavar="DIR", help="(default: runs/NAME-DATE-TIME)")
