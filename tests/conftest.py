@@ -1,6 +1,8 @@
 import copy
 import gc
 import os
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,11 +12,22 @@ from hypothesis import HealthCheck, settings
 from fedrobust.data.glyphs import generate_glyphs
 from tests.support.data import handwriting
 from tests.support.files import local_copy
+from tests.support.startup import sitecustomize
 
 # Both must come before Flower and Triton are imported.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+if find_spec("triton"):
+    from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
+
+    # Half of the interpreter's time went to overflow checks, whose results it then ignores.
+    interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
+
+# Importing it has set up this process. This makes the children import it too.
+search_path = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
 
 settings.register_profile(
     "seeded",
@@ -24,6 +37,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Put the long tests first, so that the workers end together.
+
+    One worker takes all of a file's quick tests, which share fixtures and compiled shapes.
+    """
+    for item in items:
+        if not (item.get_closest_marker("slow") or item.get_closest_marker("xdist_group")):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+    items.sort(
+        key=lambda item: (
+            not item.get_closest_marker("slow"),
+            not item.nodeid.startswith(("tests/runtime/", "tests/flower/", "tests/training/")),
+        )
+    )
 
 
 @pytest.fixture(autouse=True, scope="module")

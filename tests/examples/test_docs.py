@@ -1,5 +1,6 @@
 """The Python examples of the manual run, and so do those of the first release's."""
 
+import numpy as np
 import pytest
 
 import fedrobust as fr
@@ -12,6 +13,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path", "glyphs_g
 def one_core(monkeypatch):
     """So that no example starts Ray by default, which only takes longer here."""
     monkeypatch.setattr("fedrobust.runtime.placement.usable_cores", lambda: 1)
+
+
+@pytest.fixture(scope="module")
+def glyphs(glyphs):
+    """Fewer writers to score. A round trains as many as ever."""
+    return glyphs.select(np.arange(100))
 
 
 def every(pages):

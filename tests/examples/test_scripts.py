@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from fedrobust.data.named import IDX_FILES
+from fedrobust.data.named import ADULT_FILES, IDX_FILES
 from tests.support.data import idx
 from tests.support.files import ROOT
 
@@ -91,7 +91,10 @@ def test_robust_mnist():
 
 @pytest.mark.slow
 def test_renyi_adult(real_adult):
-    rows = table("renyi_adult", "--data", real_adult, "--steps", 30)
+    for name in ADULT_FILES:
+        lines = (real_adult / name).read_bytes().splitlines(keepends=True)
+        Path(name).write_bytes(b"".join(lines[::5]))
+    rows = table("renyi_adult", "--data", ".", "--steps", 30)
     assert float(rows["Rényi"][2]) > float(rows["no penalty, central"][2]) + 20
 
 

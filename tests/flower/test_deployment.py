@@ -21,6 +21,25 @@ pytestmark = pytest.mark.slow
 
 ARRAYS = handwriting()
 
+# Each message gets a new process. These are forked with the libraries loaded, but nothing of ours.
+FORKING_SUPEREXEC = """#!/usr/bin/env python
+import multiprocessing, sys, types
+from flwr.supercore.cli import flower_superexec
+from flwr.supercore.superexec.executor import subprocess_executor
+from flwr.supernode.cli import flwr_clientapp
+
+def run(command):
+    sys.argv = command
+    flwr_clientapp()
+
+if __name__ == "__main__":
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["flwr.supercore.cli", "flwr.supernode.cli", "numba", "torch"])
+    launch = lambda command: forks.Process(target=run, args=[command]).start()
+    subprocess_executor.subprocess = types.SimpleNamespace(Popen=launch)
+    flower_superexec()
+"""
+
 
 class Flower:
     def __init__(self, folder, stack):
@@ -47,6 +66,13 @@ class Flower:
         self.stack.callback(stop_tree, daemon)
         wait_until(lambda: listens(self.link))
 
+    def fork_client_apps(self):
+        """Holds for the daemons that start after it."""
+        script = self.folder / "flower-superexec"
+        script.write_text(FORKING_SUPEREXEC)
+        script.chmod(0o755)
+        self.environment["PATH"] = f"{self.folder}{os.pathsep}{self.environment['PATH']}"
+
     def run_and_compare(self, config="", *flags):
         out = self.folder / "out"
         config += f" model='linear' classes=4 rounds=2 users-per-round=4 lr=0.01 out='{out}'"
@@ -71,6 +97,7 @@ def flower(tmp_path):
 
 def test_two_supernodes_with_their_own_users_give_the_model_of_the_simulation(flower):
     flower.start("flower-superlink", flower.link)
+    flower.fork_client_apps()
     for node in range(2):
         own = ARRAYS["writer"] % 2 == node
         theirs = {key: ARRAYS[key][own] for key in ("images", "labels", "writer")}

@@ -9,10 +9,16 @@ from fedrobust.runtime import gpus, placement
 LARGE = placement.JobSize(30, 6000, examples_in_all=1e6, parameters=115_000)
 
 
+def no_driver():
+    raise RuntimeError("Found no NVIDIA driver on your system")
+
+
 @pytest.fixture(params=["the driver is too old", "the build has no code for it"])
 def unusable_card(request, monkeypatch):
-    if torch.cuda.is_available() or not torch.backends.cuda.is_built():
-        pytest.skip("needs a CUDA build of PyTorch and no GPU")
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine without a GPU")
+    if not torch.backends.cuda.is_built():  # so that it fails where and as a CUDA build does
+        monkeypatch.setattr(torch.cuda, "_lazy_init", no_driver)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     if "no code" in request.param:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

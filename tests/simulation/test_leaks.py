@@ -14,6 +14,15 @@ pytestmark = pytest.mark.slow
 DATA = random_federation([9, 20, 4, 33, 7, 12, 5, 16, 2, 25, 11, 30] * 2)
 
 
+@pytest.fixture(autouse=True)
+def usual_garbage_collection():
+    """The other tests put it off, and garbage that waits would count as a leak."""
+    before = gc.get_threshold()
+    gc.set_threshold(700)
+    yield
+    gc.set_threshold(*before)
+
+
 def megabytes():
     gc.collect()
     return psutil.Process().memory_info().rss / 1e6
@@ -27,10 +36,10 @@ def test_memory_is_flat_over_rounds_and_over_calls():
     assert during[1] - during[0] < 10
 
     after = []
-    for number in range(20):
+    for _ in range(20):
         fresh = fr.Federation.from_arrays(
             data.features + 1, data.labels, data.users.repeat(data.sizes)
         )
         quietly(fresh, "linear", rounds=1, max_local_steps=1)
-        after += [megabytes()] if number in (4, 19) else []
-    assert after[1] - after[0] < 50
+        after.append(megabytes())
+    assert after[19] - after[4] < 50
