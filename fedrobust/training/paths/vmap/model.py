@@ -105,14 +105,18 @@ class StackedModel:
     ) -> tuple[list[Tensor], Tensor]:
         """Return the learning rate times each user's gradient, and their new running statistics."""
         leaves, real = [it.detach().requires_grad_() for it in parameters], batches.rates != 0
-        self.module.train()
+        if not self.module.training:
+            self.module.train()
         # A model may change its inputs in place.
         inputs = batches.inputs.clone() if self._loss_reads_inputs else batches.inputs
         half = torch.autocast(real.device.type, torch.bfloat16, precision == "bf16", False)
         with half, sdpa_kernel(SDPBackend.MATH):  # vmap has no fused attention
-            outputs, statistics = torch.vmap(self.forward)(
-                leaves, statistics, inputs, real, batches.keys, strength=batches.strength
-            )
+            if self.needs_stand_ins:
+                outputs, statistics = torch.vmap(self.forward)(
+                    leaves, statistics, inputs, real, batches.keys, strength=batches.strength
+                )
+            else:
+                outputs = torch.vmap(self._call)(leaves, inputs)
         flat = (it.flatten(0, 1) for it in (outputs.float(), batches.targets, batches.inputs))
         sums, counts = (it.view_as(real) for it in self._loss.sums(*flat))
         # The rates divide by the number of examples, and a batch's loss by the total of the counts.
@@ -130,16 +134,17 @@ class StackedModel:
         strength: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Return one user's outputs and new running statistics."""
-        named: dict[str, Any] = {name: parameters[index] for name, index in self._places.items()}
-        if not self.needs_stand_ins:
-            return functional_call(self.module, named, inputs, tie_weights=False), statistics
-        named |= dict.fromkeys(self.statistics.counters)  # the stand-in counts for each user
         norms = BatchNorms(self.statistics, statistics, real)
         dropout = Dropout(key, strength, self._tables)
         with Batchable(dropout, {functional.batch_norm: norms, **self._stand_ins}) as stand_ins:
-            outputs = functional_call(self.module, named, inputs, tie_weights=False)
+            outputs = self._call(parameters, inputs)
         self.replaced |= stand_ins.replaced
         return outputs, norms.values() if self.statistics.layers else statistics
+
+    def _call(self, parameters: list[Tensor], inputs: Tensor) -> Tensor:
+        named: dict[str, Any] = {name: parameters[index] for name, index in self._places.items()}
+        named |= dict.fromkeys(self.statistics.counters)  # the stand-in counts for each user
+        return functional_call(self.module, named, inputs, tie_weights=False)
 
 
 def _stored_axes(dimensions: int, filters_last: bool) -> tuple[int, ...]:

@@ -36,6 +36,7 @@ class VmappedPath(StackedPath):
         capacity = self._users_in_a_group(workload.largest_cohort)
         self._keys = torch.zeros(capacity, dtype=torch.int32, device=self.device)
         self._parameters = torch.zeros(capacity, self.model.size, device=self.device)
+        self._views: dict[int, list[Tensor]] = {}
         self._statistics = self.model.statistics.zeros(capacity)
         keys = self._keys if self.model.needs_stand_ins else None
         statistics = self._statistics if self.statistics else None
@@ -66,7 +67,9 @@ class VmappedPath(StackedPath):
     def _descend(self, rows: Tensor, rates: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Move the running statistics, and return the parameters with their descents."""
         users = len(rows)
-        views, statistics = self.model.views(self._parameters[:users]), self._statistics[:users]
+        if users not in self._views:
+            self._views[users] = self.model.views(self._parameters[:users])
+        views, statistics = self._views[users], self._statistics[:users]
         batches = self.batches(rows, rates, self._keys[:users])
         descents, after = self.model.descents(views, statistics, batches, self.precision)
         if self.statistics:
