@@ -1,5 +1,6 @@
 """Servers and child processes, all on loopback."""
 
+import random
 import socket
 import threading
 import time
@@ -57,8 +58,11 @@ def data_host(content, status=200, stall=False, cut=None):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Return one below those that the system hands out, lest another process get it meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_768)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_until(condition, seconds=120):
