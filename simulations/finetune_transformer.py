@@ -68,8 +68,9 @@ def experiment(flags: argparse.Namespace) -> Findings:
     base = AutoModelForSequenceClassification.from_pretrained(flags.model, num_labels=len(MARKS))
     model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16))
 
-    settings = comparison.chosen(flags, QUICK, FULL) | {"split": "users", "test_fraction": 0.3}
-    settings |= {"local_optimizer": "adamw", "lr_schedule": "cosine", "weight_decay": 0.01}
+    settings = comparison.chosen(flags, QUICK, FULL)
+    settings.update(split="users", test_fraction=0.3)
+    settings.update(local_optimizer="adamw", lr_schedule="cosine", weight_decay=0.01)
     with TemporaryDirectory() as folder:
         outcome = fr.sweep(data, model, comparison.RULES_AND_CONSTANT, out=folder, **settings)
         note = f"{data}. {settings['rounds']} rounds; the test roles are never trained on."

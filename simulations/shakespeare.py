@@ -43,7 +43,8 @@ def experiment(flags: argparse.Namespace) -> Findings:
     data = fr.load(flags.data)
     if data.task != "sequence":
         raise fr.InputError(f"{flags.data} is not a text of speeches")
-    settings = comparison.chosen(flags, QUICK, FULL) | {"split": "users", "test_fraction": 0.3}
+    settings = comparison.chosen(flags, QUICK, FULL)
+    settings.update(split="users", test_fraction=0.3)
     outcome = fr.sweep(data, "char-gru", comparison.RULES_AND_CONSTANT, **settings)
     scores = comparison.scores_of(outcome)
     splits = [it for it in outcome.results if it.summary["strategy"] == comparison.BASELINE]
