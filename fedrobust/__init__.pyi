@@ -10,12 +10,17 @@ from .aggregators.conformance import check_aggregator as check_aggregator
 from .aggregators.coordinatewise import Median as Median
 from .aggregators.coordinatewise import TrimmedMean as TrimmedMean
 from .aggregators.fedavg import FedAvg as FedAvg
+from .aggregators.group_dro import GroupDRO as GroupDRO
 from .aggregators.minmax import MinMax as MinMax
 from .aggregators.qfedavg import QFedAvg as QFedAvg
+from .aggregators.sampling import Draw as Draw
+from .aggregators.sampling import Sample as Sample
+from .aggregators.sampling import Sampler as Sampler
 from .aggregators.spectral import ExponentialSpectral as ExponentialSpectral
 from .aggregators.spectral import Extremile as Extremile
 from .aggregators.superquantile import Superquantile as Superquantile
 from .aggregators.tilted import Tilted as Tilted
+from .algorithms.base import LocalAlgorithm as LocalAlgorithm
 from .data.federation import Federation as Federation
 from .data.partition import partition as partition
 from .data.sources import load as load

@@ -42,6 +42,7 @@ class Settings:
 
     rounds: int = _setting(100, "rounds of training")
     users_per_round: int | None = _setting(None, "the size of each round's cohort")
+    sampler: str = _setting("uniform", "or size, poisson, power-of-choice, drfa, FILE.py:CLASS")
 
     local_epochs: int = _setting(1, "passes over a user's examples in a round")
     batch_size: int = _setting(16, "examples in a local step")
@@ -57,6 +58,12 @@ class Settings:
     crop: int = _setting(0, "shift images at random by up to this many pixels", least=0)
     flip: float = _setting(0.0, "the chance that an image is mirrored", least=0, most=1)
     objective: str | None = _setting(None, "finite-max, pgd, trades, wasserstein or renyi")
+    algorithm: str | None = _setting(None, "scaffold, ditto, fedbn, fedper or FILE.py:CLASS")
+    finetune_epochs: int = _setting(0, "each user's own passes before they are scored", least=0)
+    finetune_lr: float | None = _setting(None, "by default a tenth of SGD's rate, or Adam's")
+
+    clip_updates: float | None = _setting(None, "the largest norm of a user's update")
+    combine: str | None = _setting(None, "median or trimmed-mean, in place of the weighted mean")
 
     server_optimizer: str = _setting("sgd", "applies a round's update", choices=SERVER_OPTIMIZERS)
     server_lr: float | None = _setting(None, "by default 1, 0.3 with momentum, or 0.01")
@@ -71,6 +78,12 @@ class Settings:
 
     user_dropout: float = _setting(0.0, "the chance that a user never replies", least=0, most=0.99)
     stragglers: float = _setting(0.0, "the chance that a user stops early", least=0, most=1)
+    corrupt: str | None = _setting(None, "some training users, as in random-labels:share=0.2")
+
+    dp_epsilon: float | None = _setting(None, "train with user-level differential privacy")
+    dp_noise: float | None = _setting(None, "or with this noise multiplier, and report epsilon")
+    dp_delta: float | None = _setting(None, "by default 1e-5, or less for many users", most=0.5)
+    dp_clip: float = _setting(1.0, "the largest norm of a user's update under privacy")
 
     split: str = _setting(
         "auto", "hold out users, examples, or the data's own test set", choices=SPLIT_KINDS
@@ -91,6 +104,8 @@ class Settings:
                 object.__setattr__(self, setting.name, kind_of(setting)(value))
         if self.momentum and self.local_optimizer != "sgd":
             raise InputError(f"momentum is for sgd; {self.local_optimizer} has its own")
+        if self.dp_epsilon and self.dp_noise:
+            raise InputError("give dp_epsilon or dp_noise; each follows from the other")
         if self.split == "given" and self.test_fraction:
             raise InputError("the data's own split takes no test_fraction")
         if (self.test_fraction or 0) + self.validation_fraction >= 1:
@@ -117,7 +132,16 @@ class Settings:
     def can_be_extended(self) -> bool:
         """Whether the first rounds are the same whatever the number of rounds."""
         schedules = self.lr_schedule, self.server_lr_schedule
-        return not self.average_last and "cosine" not in schedules
+        return not (self.average_last or self.dp_epsilon) and "cosine" not in schedules
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.dp_epsilon or self.dp_noise)
+
+    @property
+    def finetuning_rates(self) -> list[float]:
+        usual = self.lr / 10 if self.local_optimizer == "sgd" else self.lr
+        return [self.finetune_lr or usual] * self.finetune_epochs
 
     @property
     def server_is_plain(self) -> bool:
@@ -158,7 +182,7 @@ def _check(setting: "Field[Any]", value: object) -> None:
         require_choice(name, value, limits["choices"])
     elif kind_of(setting) is str:
         if not isinstance(value, str):
-            raise InputError(f"{name} must be text, such as 'pgd:epsilon=0.1'; got {value!r}")
+            raise InputError(f"{name} must be text, such as 'name:key=value'; got {value!r}")
     elif kind_of(setting) is int:
         require_count(name, value, limits.get("least", 1))
     elif "least" in limits:

@@ -34,9 +34,9 @@ class ModelState(NamedTuple):
 
 
 def joined(**sections: Mapping[str, NDArray[Any]]) -> Arrays:
-    """Copy the arrays, with their section's name before their own."""
+    """Put each section's name before its arrays' own."""
     return {
-        f"{prefix}/{name}": np.array(array)
+        f"{prefix}/{name}": np.asarray(array)
         for prefix, arrays in sections.items()
         for name, array in arrays.items()
     }

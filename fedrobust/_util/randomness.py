@@ -20,6 +20,9 @@ class Purpose(IntEnum):
     GLOBAL_GENERATORS = 8
     MONITORING = 9
     PARTITION = 10
+    RULE = 11
+    CORRUPTION = 12
+    PRIVACY = 13
 
 
 def generator(seed: int, purpose: Purpose, round: int = 0) -> np.random.Generator:

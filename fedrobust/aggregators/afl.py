@@ -29,7 +29,7 @@ class AFL(ScoredRule):
         super().__post_init__()
         require_positive("step_size", self.step_size)
 
-    def weights(self, cohort: Cohort) -> Vector:
+    def weigh(self, cohort: Cohort) -> Vector:
         positions, shares = self.positions(cohort.users), cohort.shares(self.weighting)
         # The scores of a partial cohort need not add up.
         weights = project_simplex(shares * self.state["scores"][positions], shares)

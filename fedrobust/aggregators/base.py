@@ -1,7 +1,7 @@
 """The interface that built-in and users' rules share."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedrobust._util.errors import require_choice
+from fedrobust._util.randomness import Purpose, generator
+from fedrobust.aggregators.outliers import inliers, require_outliers
 from fedrobust.aggregators.ranks import weighted_median
 
 Vector = NDArray[np.float64]
@@ -18,10 +20,11 @@ WEIGHTINGS = ("size", "equal")
 
 @dataclass(frozen=True, eq=False)
 class Population:
-    """All training users: their ids and numbers of examples."""
+    """All training users: their ids, numbers of examples, and groups if the data has any."""
 
     users: NDArray[Any]
     sizes: NDArray[np.int64]
+    groups: NDArray[Any] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +33,8 @@ class Cohort:
 
     `losses` holds each user's mean loss on all their examples, at the model they are about to be
     sent. It is finite, or empty for a rule whose `needs_losses` is false. `lr` is the rate at
-    which they will train.
+    which they will train. `groups` names each user's group, if the data has any. `factors` is how
+    much each user stands for, where a sampler draws some more often than others.
     """
 
     users: NDArray[Any]
@@ -38,21 +42,38 @@ class Cohort:
     losses: Vector
     round: int
     lr: float = 1.0
+    groups: NDArray[Any] | None = None
+    factors: Vector | None = None
+    seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, dtype in (("users", None), ("sizes", None), ("losses", np.float64)):
+        for name in ("users", "sizes", "losses", "groups", "factors"):
             # Copies, so that a rule that sorts or edits them in place cannot disturb the round.
-            object.__setattr__(self, name, np.array(getattr(self, name), dtype))
+            if (values := getattr(self, name)) is not None:
+                dtype = np.float64 if name == "losses" else None
+                object.__setattr__(self, name, np.array(values, dtype))
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """For a rule's own draws. It depends on the run's seed and the round alone."""
+        return generator(self.seed, Purpose.RULE, self.round)
 
     def select(self, members: NDArray[Any] | slice) -> "Cohort":
         """Return the users at these positions, or under this mask."""
-        losses = self.losses[members] if len(self.losses) else self.losses
-        return replace(self, users=self.users[members], sizes=self.sizes[members], losses=losses)
+        return replace(
+            self,
+            users=self.users[members],
+            sizes=self.sizes[members],
+            losses=self.losses[members] if len(self.losses) else self.losses,
+            groups=None if self.groups is None else self.groups[members],
+            factors=None if self.factors is None else self.factors[members],
+        )
 
     def shares(self, weighting: str = "size") -> Vector:
-        """Return the base weights, `"size"` or `"equal"`, which sum to 1."""
+        """Return the base weights, `"size"` or `"equal"`, times `factors`. They sum to 1."""
         require_choice("weighting", weighting, WEIGHTINGS)
         masses = self.sizes if weighting == "size" else np.ones(len(self.sizes))
+        masses = masses if self.factors is None else masses * self.factors
         return masses / masses.sum()
 
 
@@ -103,3 +124,31 @@ class WeightedRule(Aggregator):
 
     def __post_init__(self) -> None:
         require_choice("weighting", self.weighting, WEIGHTINGS)
+
+
+@dataclass
+class LossRule(WeightedRule):
+    """A rule that follows the loss, and so would favour users whose labels are wrong.
+
+    Args:
+        outliers: `"auto"` leaves out users whose loss is far above the cohort's median, and a
+            fraction leaves out that share with the highest losses. The rule weighs the rest.
+    """
+
+    outliers: float | str | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_outliers(self.outliers)
+
+    def weights(self, cohort: Cohort) -> Vector:
+        kept = inliers(cohort.losses, self.outliers)
+        if kept.all():
+            return self.weigh(cohort)
+        weights = np.zeros(len(kept))
+        weights[kept] = self.weigh(cohort.select(kept))
+        return weights
+
+    @abstractmethod
+    def weigh(self, cohort: Cohort) -> Vector:
+        """Return the weights of a cohort without its outliers."""

@@ -14,6 +14,12 @@ WITHOUT_FEDERATION: dict[str, Any] = {
     "server_optimizer": "sgd",
     "server_lr": None,
     "server_lr_schedule": "constant",
+    "sampler": "uniform",
+    "algorithm": None,
+    "combine": None,
+    "clip_updates": None,
+    "dp_epsilon": None,
+    "dp_noise": None,
 }
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedrobust._util.errors import require_positive
-from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
+from fedrobust.aggregators.base import Cohort, LossRule, Vector
 from fedrobust.minmax import project_simplex
 
 
 @dataclass
-class ChiSquarePenalty(WeightedRule):
+class ChiSquarePenalty(LossRule):
     """Minimise the worst mixture of losses, less `penalty` times its χ² divergence.
 
     This is what `MinMax` tends to, without its memory.
@@ -30,13 +30,13 @@ class ChiSquarePenalty(WeightedRule):
         super().__post_init__()
         require_positive("penalty", self.penalty)
 
-    def weights(self, cohort: Cohort) -> Vector:
+    def weigh(self, cohort: Cohort) -> Vector:
         shares, excess = cohort.shares(self.weighting), cohort.losses - cohort.losses.max()
         return project_simplex(shares * excess / self.penalty, shares)
 
 
 @dataclass
-class ChiSquareBall(WeightedRule):
+class ChiSquareBall(LossRule):
     """Minimise the worst mixture of losses whose χ² divergence is at most `radius`.
 
     While all weights are positive, that is the mean plus `sqrt(2 * radius)` standard deviations.
@@ -53,7 +53,7 @@ class ChiSquareBall(WeightedRule):
         super().__post_init__()
         require_positive("radius", self.radius)
 
-    def weights(self, cohort: Cohort) -> Vector:
+    def weigh(self, cohort: Cohort) -> Vector:
         from scipy.optimize import brentq
 
         shares, gaps = cohort.shares(self.weighting), cohort.losses.max() - cohort.losses

@@ -44,7 +44,7 @@ class MinMax(ScoredRule):
         require_count("steps", self.steps)
         require_positive("step_size", self.step_size, most=1)
 
-    def weights(self, cohort: Cohort) -> Vector:
+    def weigh(self, cohort: Cohort) -> Vector:
         positions, shares = self.positions(cohort.users), cohort.shares(self.weighting)
         weights = regularized_ascent(
             lambda _: shares * (cohort.losses - cohort.losses.max()),

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from fedrobust._util.devices import library_of, like, to_host
 from fedrobust._util.errors import require_between
-from fedrobust.aggregators.base import Cohort, Updates, Vector, WeightedRule
+from fedrobust.aggregators.base import Cohort, LossRule, Updates, Vector
 
 SMALLEST_LOSS = 1e-10
 # A step below this share of the weighted mean of the changes gets a caveat.
@@ -15,11 +15,11 @@ VANISHING_STEP = 0.05
 
 
 @dataclass
-class QFedAvg(WeightedRule):
+class QFedAvg(LossRule):
     """Minimise the mean of `losses ** (q + 1)`, with a step that shrinks as q grows (q-FFL).
 
     Users weigh `loss ** q`, and the step is divided by the authors' estimate of the curvature,
-    which needs each user's update. `q=0` is FedAvg.
+    which needs the norm of each user's update. `q=0` is FedAvg.
 
     Li, Sanjabi, Beirami and Smith, "Fair Resource Allocation in Federated Learning".
 
@@ -34,18 +34,22 @@ class QFedAvg(WeightedRule):
         super().__post_init__()
         require_between("q", self.q, 0)
 
-    def weights(self, cohort: Cohort) -> Vector:
+    def weigh(self, cohort: Cohort) -> Vector:
         losses = _positive_losses(cohort)
         weights = cohort.shares(self.weighting) * (losses / losses.max()) ** self.q
         return weights / weights.sum()
 
     def combine(self, updates: Updates, weights: Vector, cohort: Cohort) -> Updates:
         squares = to_host(library_of(updates).linalg.vecdot(updates, updates))
+        return like(weights * self.step_factor(squares, weights, cohort), updates) @ updates
+
+    def step_factor(self, squares: Vector, weights: Vector, cohort: Cohort) -> float:
+        """Return what the weighted mean is multiplied by, given each update's squared norm."""
         curvatures = self.q * squares / (cohort.lr * _positive_losses(cohort))
-        divisor = 1 + weights @ curvatures
+        factor = float(1 / (1 + weights @ curvatures))
         self.state["steps"] = self.state.get("steps", 0) + 1
-        self.state["sum_of_factors"] = self.state.get("sum_of_factors", 0) + float(1 / divisor)
-        return like(weights / divisor, updates) @ updates
+        self.state["sum_of_factors"] = self.state.get("sum_of_factors", 0) + factor
+        return factor
 
     def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> ArrayLike:
         if type(self).combine is QFedAvg.combine:

@@ -14,6 +14,7 @@ from fedrobust._util.errors import wrap_user_errors
 from fedrobust._util.fingerprints import fingerprint
 from fedrobust._util.seeding import seeded_globals
 from fedrobust.aggregators.base import Aggregator, Cohort, Population, Updates, Vector
+from fedrobust.aggregators.qfedavg import QFedAvg
 from fedrobust.errors import InputError
 
 _FIRST_STATE, _BEFORE_SETUP = "_state_before_first_run", "_attributes_before_setup"
@@ -36,6 +37,8 @@ class RunningRule:
             type(aggregator).combine is not Aggregator.combine
             or type(aggregator).combine_buffers is not Aggregator.combine_buffers
         )
+        # Then the nodes' sum will do, with each user's squared norm.
+        self.needs_only_norms = type(aggregator) is QFedAvg
         # So that an object that is used twice gives the same run twice.
         first_state = vars(aggregator).setdefault(_FIRST_STATE, aggregator.state)
         vars(aggregator)["state"] = copy.deepcopy(first_state)  # a dataclass may be frozen
@@ -75,6 +78,11 @@ class RunningRule:
                 f"parameters in round {cohort.round}"
             )
         return update
+
+    def step_factor(self, squares: Vector, weights: Vector, cohort: Cohort) -> float:
+        assert isinstance(self._aggregator, QFedAvg)
+        with self._calling("combine", cohort.round):
+            return self._aggregator.step_factor(squares, weights / weights.sum(), cohort)
 
     def combine_buffers(self, changes: Vector, weights: Vector, cohort: Cohort) -> Vector:
         changes = changes if self._takes_tensors else to_host(changes)

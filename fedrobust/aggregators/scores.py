@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust.aggregators.base import Population, WeightedRule
+from fedrobust.aggregators.base import LossRule, Population
 
 
-class ScoredRule(WeightedRule):
+class ScoredRule(LossRule):
     """Keeps a score per user: their last weight divided by their base weight, initially 1."""
 
     def setup(self, population: Population) -> None:

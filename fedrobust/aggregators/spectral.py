@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedrobust._util.errors import require_between, require_positive
-from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
+from fedrobust.aggregators.base import Cohort, LossRule, Vector
 from fedrobust.aggregators.ranks import ROUNDING
 
 
@@ -42,7 +42,7 @@ def _smoothed(density: Vector, mass: Vector, gaps: Vector) -> Vector:
 
 
 @dataclass
-class Extremile(WeightedRule):
+class Extremile(LossRule):
     """Minimise the expected worst loss among `power` users drawn at random.
 
     The best-served share u of the population gets a weight of `u ** power`; 1 is FedAvg.
@@ -63,7 +63,7 @@ class Extremile(WeightedRule):
         require_between("power", self.power, 1)
         require_between("smoothing", self.smoothing, 0)
 
-    def weights(self, cohort: Cohort) -> Vector:
+    def weigh(self, cohort: Cohort) -> Vector:
         shares = cohort.shares(self.weighting)
         return spectral_weights(
             cohort.losses, shares, lambda worst: 1 - (1 - worst) ** self.power, self.smoothing
@@ -71,7 +71,7 @@ class Extremile(WeightedRule):
 
 
 @dataclass
-class ExponentialSpectral(WeightedRule):
+class ExponentialSpectral(LossRule):
     """Weigh the user at quantile u of the losses in proportion to `exp(rate * u)`.
 
     The exponential spectral risk of the same paper as `Extremile`.
@@ -90,7 +90,7 @@ class ExponentialSpectral(WeightedRule):
         require_positive("rate", self.rate)
         require_between("smoothing", self.smoothing, 0)
 
-    def weights(self, cohort: Cohort) -> Vector:
+    def weigh(self, cohort: Cohort) -> Vector:
         def weight_of_worst(share: Vector) -> Vector:
             return np.expm1(-self.rate * share) / np.expm1(-self.rate)
 

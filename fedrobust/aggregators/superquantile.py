@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedrobust._util.errors import require_between, require_choice, require_positive
-from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
+from fedrobust.aggregators.base import Cohort, LossRule, Vector
 from fedrobust.aggregators.ranks import ROUNDING
 from fedrobust.aggregators.spectral import spectral_weights
 from fedrobust.errors import InputError
 
 
 @dataclass
-class Superquantile(WeightedRule):
+class Superquantile(LossRule):
     """Minimise the mean loss of the worst-off fraction `theta` of the population (Δ-FL).
 
     The weights maximise `weights @ losses` over the simplex, each capped at its base weight
@@ -49,7 +49,7 @@ class Superquantile(WeightedRule):
         if self.smoothing and self.variant == "filter":
             raise InputError("smoothing applies to the exact variant only")
 
-    def weights(self, cohort: Cohort) -> Vector:
+    def weigh(self, cohort: Cohort) -> Vector:
         losses, shares = cohort.losses, cohort.shares(self.weighting)
         if self.variant == "exact":
             return spectral_weights(

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedrobust._util.errors import require_between
-from fedrobust.aggregators.base import Cohort, Vector, WeightedRule
+from fedrobust.aggregators.base import Cohort, LossRule, Vector
 
 
 @dataclass
-class Tilted(WeightedRule):
+class Tilted(LossRule):
     """Minimise `log(mean(exp(tilt * losses))) / tilt`: the worst mixture under a KL penalty.
 
     0 is FedAvg, a large tilt serves the worst user, and a negative one plays down outliers.
@@ -27,7 +27,7 @@ class Tilted(WeightedRule):
         super().__post_init__()
         require_between("tilt", self.tilt, -1e6, 1e6)
 
-    def weights(self, cohort: Cohort) -> Vector:
+    def weigh(self, cohort: Cohort) -> Vector:
         exponents = self.tilt * cohort.losses
         weights = cohort.shares(self.weighting) * np.exp(exponents - exponents.max())
         return weights / weights.sum()

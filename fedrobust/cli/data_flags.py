@@ -33,6 +33,7 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
         help="inputs that would be left out as identifiers or row numbers",
     )
     add("--categorical", nargs="+", action="extend", metavar="COLUMN", help="codes, not amounts")
+    add("--group-column", metavar="COLUMN", help="each user's group, such as their region")
     add("--sensitive", metavar="COLUMN", help="groups to be fair to; it is not an input")
     add("--decimal", choices=(".", ","), metavar="MARK", help="for numbers such as 1,234")
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252 (default: detected)")

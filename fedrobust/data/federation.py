@@ -32,6 +32,7 @@ SPLIT_WORDS = {
 }
 MISSING_TEXTS = ("", "nan", "None", "NaT", "<NA>")
 MAX_GROUPS = 100
+MAX_USER_GROUPS = 10_000
 MAX_USERS = 5_000_000
 MAX_ROWS = 200_000_000
 NUMBERS_PER_CHECK = 1 << 22
@@ -65,7 +66,8 @@ class Federation:
     `fields` says. `groups` numbers each row's value of a sensitive attribute. `splits` gives each
     row's position in `SPLITS`, if the data came with a split. `given_rows` is where each row stood
     before they were grouped by user, if any has moved. Only a `public` set's raw examples may enter
-    a run folder unasked. `is_text` marks tokens that a reader made of text.
+    a run folder unasked. `is_text` marks tokens that a reader made of text. `user_groups` names
+    each user's group.
     """
 
     features: NDArray[Any]
@@ -80,6 +82,7 @@ class Federation:
     fields: Fields = ()
     given_rows: Indices | None = None
     is_text: bool = False
+    user_groups: NDArray[np.str_] | None = None
 
     @classmethod
     def from_arrays(
@@ -92,6 +95,7 @@ class Federation:
         task: str | None = None,
         sensitive: ArrayLike | None = None,
         split: ArrayLike | None = None,
+        user_groups: ArrayLike | None = None,
     ) -> Self:
         """Group examples by user.
 
@@ -109,6 +113,8 @@ class Federation:
             sensitive: Each row's group, for fairness. The model does not see it.
             split: Each row's split, if the data has its own: `"train"`, `"validation"` or `"test"`.
                 Without test rows, the validation rows are the test split.
+            user_groups: The group of each row's user, such as their region, for results by group
+                and for `group-dro`.
         """
         fields: Fields = ()
         if isinstance(x, Mapping):
@@ -136,6 +142,10 @@ class Federation:
         labels = np.ascontiguousarray(labels[order])
         extras: dict[str, Any] = {"groups": groups, "splits": splits, "fields": fields}
         extras["given_rows"] = None if isinstance(order, slice) else order
+        if user_groups is not None:
+            if np.shape(user_groups) != owners.shape:
+                raise InputError(f"user_groups needs one entry for each of the {len(owners)} rows")
+            extras["user_groups"] = groups_of_users(np.asarray(user_groups)[order], ids, offsets)
         return cls(features, labels, ids, offsets, name, **extras)
 
     @classmethod
@@ -226,6 +236,10 @@ class Federation:
     ) -> "Federation":
         """Return these rows, in this order, as these users' examples."""
         given_rows = np.arange(len(self.labels)) if self.given_rows is None else self.given_rows
+        user_groups = self.user_groups
+        if user_groups is not None:  # that of whoever had a user's first row
+            first_rows = np.arange(len(self.labels))[rows][offsets[:-1]]
+            user_groups = user_groups[self.offsets.searchsorted(first_rows, "right") - 1]
         return replace(
             self,
             features=self.features[rows],
@@ -235,6 +249,7 @@ class Federation:
             groups=None if self.groups is None else self.groups[rows],
             splits=None if self.splits is None else self.splits[rows],
             given_rows=given_rows[rows],
+            user_groups=user_groups,
         )
 
     def __repr__(self) -> str:
@@ -284,6 +299,25 @@ def numbered_groups(sensitive: ArrayLike, rows: int) -> Indices:
         raise InputError(
             f"the sensitive attribute has {len(names):,} values; it needs from 2 to {MAX_GROUPS}"
         )
+    return groups
+
+
+def groups_of_users(
+    by_row: NDArray[Any], users: NDArray[Any], offsets: Indices
+) -> NDArray[np.str_]:
+    """The rows must be grouped by user already."""
+    names = by_row.astype(str, copy=False)
+    groups = names[offsets[:-1]]
+    if (missing := np.isin(groups, MISSING_TEXTS)).any():
+        raise InputError(f"user {users[missing.argmax()]} has no group")
+    if (differs := names != groups.repeat(np.diff(offsets))).any():
+        user = offsets.searchsorted(differs.argmax(), "right") - 1
+        raise InputError(
+            f"user {users[user]} is in groups '{groups[user]}' and '{names[differs.argmax()]}'; "
+            "a user has one group, and an attribute of rows is `sensitive`"
+        )
+    if (count := len(np.unique(groups))) > MAX_USER_GROUPS:
+        raise InputError(f"{count:,} groups of users are over the limit of {MAX_USER_GROUPS:,}")
     return groups
 
 

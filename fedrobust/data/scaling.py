@@ -103,10 +103,7 @@ def fit_scaling(kind: ScalingKind, shape: tuple[int, ...], parts: Sequence[Total
     moments, size = _Moments.of(parts), math.prod(shape)
     features = _Moments._make(moment[:size] for moment in moments)
     if kind.mean:
-        given = kind.mean, kind.std
-        channels = (-1, 1, 1) if shape[0] == len(kind.mean) else (-1,)
-        mean, std = (np.broadcast_to(np.reshape(it, channels), shape) for it in given)
-        factor, offset = 1 / (255 * std), -mean / std
+        factor, offset, _ = public_scaling(kind, shape)
     elif kind.inputs == PIXELS:
         # Each pixel is divided by its largest possible distance from the mean image. On FEMNIST
         # this is the paper's (x - mean) / mean, but it also holds for white ink on black.
@@ -130,6 +127,16 @@ def fit_scaling(kind: ScalingKind, shape: tuple[int, ...], parts: Sequence[Total
         offset = -features.mean * factor
     target = _target_scaling(kind.target, _Moments._make(moment[size:] for moment in moments))
     return Scaling.of(factor.reshape(shape), offset.reshape(shape), target.squeeze())
+
+
+def public_scaling(kind: ScalingKind, shape: tuple[int, ...]) -> Scaling:
+    """Learn nothing from the data. Pixels get the given mean and spread, or run from -1 to 1."""
+    if kind.inputs != PIXELS:
+        return fit_scaling(ScalingKind(), shape, [])
+    given = kind.mean or (0.5,), kind.std or (0.5,)
+    channels = (-1, 1, 1) if len(shape) == 3 and shape[0] == len(given[0]) else (-1,)
+    mean, std = (np.broadcast_to(np.reshape(it, channels), shape) for it in given)
+    return Scaling.of(1 / (255 * std), -mean / std)
 
 
 def _target_scaling(kind: str, moments: "_Moments") -> NDArray[np.float64]:

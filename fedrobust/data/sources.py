@@ -24,6 +24,7 @@ from fedrobust.data.tables.format1 import Rereadable
 from fedrobust.errors import InputError
 
 DEFAULT_PARTITION = "dirichlet"
+ROWS_IN_FILES = (Kind.TABLE, Kind.ARRAYS)
 
 
 def load(
@@ -40,6 +41,7 @@ def load(
     encoding: str | None = None,
     sheet: str | int | None = None,
     split_column: str | int | None = None,
+    group_column: str | int | None = None,
     image_size: int | None = None,
     partition: str | None = None,
     min_examples: int | None = None,
@@ -62,6 +64,7 @@ def load(
         encoding: A text file's, such as `"cp1252"`. By default it is detected.
         sheet: A workbook's. By default, the one that has these columns.
         split_column: In a table, whether each row is for `train`, `validation` or `test`.
+        group_column: In a table, the group of each row's user.
         image_size: Resizes each picture's short side to this, and crops the centre.
         partition: Deals the examples out to new users, as in `"dirichlet:users=100,alpha=0.5"`.
         min_examples: Leaves out the users who have fewer.
@@ -70,10 +73,13 @@ def load(
         if count is not None:
             require_count(option, count)
     scheme = Partition(partition) if partition else None
+    if scheme and group_column is not None:
+        raise InputError("a partition makes new users, who would have no one group")
     targets = _as_list(target)
     given = {"user_column": user_column, "task": task, "decimal": decimal, "sheet": sheet}
     given |= {"sensitive": sensitive, "encoding": encoding, "split_column": split_column}
     given |= {"image_size": image_size, "target": targets[0] if len(targets) == 1 else None}
+    given["group_column"] = group_column
     layout: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     lists = {"ignore": _as_list(ignore), "keep": _as_list(keep)}
     lists |= {"categorical": _as_list(categorical), "target": targets if len(targets) > 1 else []}
@@ -88,7 +94,11 @@ def load(
         data = _table_files(Path(source).expanduser(), found, layout, scheme)
     else:
         data = _examples(found, layout, scheme, every_role=min_examples is not None)
-    return data if min_examples is None else _without_small_users(data, min_examples)
+    data = data if min_examples is None else _without_small_users(data, min_examples)
+    has_rows_of_its_own = not found or (found.kind in ROWS_IN_FILES and not found.public)
+    if not has_rows_of_its_own:  # so `features` is the only order that anybody has seen
+        vars(data)["given_rows"] = None
+    return data
 
 
 def _as_list(columns: Any) -> list[str | int]:

@@ -22,8 +22,8 @@ class CentralServer:
     def run_round(self, round: int, model: ModelState, evaluate: Evaluate) -> FinishedRound:
         started, training = time.perf_counter(), self._participants.training
         users = len(training.users)
-        change, failed = self._participants.train(model, training, np.ones(users), round, training)
-        stepped = None if failed.any() else step(ServerOptimizer(), model, change)
+        update = self._participants.train(model, training, np.ones(users), round, training)
+        stepped = None if update.failed.any() else step(ServerOptimizer(), model, update.change)
         model, trained = (stepped, users) if stepped else (model, 0)
         seconds = time.perf_counter() - started
         return FinishedRound(model, seconds, trained, users - trained, 0, evaluate(round, model))
@@ -33,4 +33,4 @@ class CentralServer:
 
     def state(self) -> ServerState:
         # A checkpoint takes a state without any array for one that could not be saved.
-        return ServerState({"is_pooled": np.array(True)}, {}, {})
+        return ServerState({"is_pooled": np.array(True)}, {}, {}, {}, {})

@@ -8,15 +8,22 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedrobust._util.arrays import ModelState
-from fedrobust.data.federation import SPLITS, Indices
+from fedrobust._util.devices import to_host
+from fedrobust.algorithms.base import LocalAlgorithm
+from fedrobust.data.corruption import Corruption
+from fedrobust.data.federation import Indices
 from fedrobust.data.scaling import Scaling
 from fedrobust.data.split import ExampleRange, given_sizes
 from fedrobust.flower.protocol import decode
 from fedrobust.flower.references import refer_to
-from fedrobust.training.alone import train_alone
+from fedrobust.flower.user_states import keep_on_node, record_of, states_on_node
+from fedrobust.training.alone import own_models
+from fedrobust.training.corrupted import Victims
 from fedrobust.training.local_step import LocalStep
-from fedrobust.training.requests import LocalWork, Plan, Scores
+from fedrobust.training.local_users import Assignment, KeptStates, weighted_sums
+from fedrobust.training.requests import LocalWork, Plan, Scores, UpdateTransform
 from fedrobust.training.trainer import Trainer
+from fedrobust.training.updates import AlgorithmInputs, train_cohort
 
 
 def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -> ClientApp:
@@ -40,6 +47,7 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
                 "classes": data.classes,
                 "groups": data.group_count,
                 "own-split": data.splits is not None,
+                "user-groups": data.user_groups is not None,
                 "task": data.task,
                 "target-shape": list(data.labels.shape[1:]),
                 "vocabulary": data.vocabulary if model.tokens else 0,
@@ -52,6 +60,8 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
         given = given_sizes(data)
         if given is not None:
             hosted["given"] = given
+        if data.user_groups is not None:
+            hosted["groups"] = data.user_groups
         return _reply(message, hosted=refer_to(**hosted), node=node)
 
     def disclosable(trainer: Trainer, message: Message) -> tuple[Indices, ExampleRange]:
@@ -106,39 +116,77 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
     def train(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
         _prepare(trainer, message)
-        update = trainer.train(
-            _read(ModelState, message, "model"),
-            *_asked(message),
-            _array(message, "users", "weights"),
-            _read(LocalWork, message, "work"),
-            _read(LocalStep, message, "step"),
-            _array(message, "shared", "penalty_gradient"),
-        )
+        assignment, local = _assignment(message), None
+        if "algorithm" in message.content:
+            means = {
+                name: it.numpy() for name, it in message.content.array_records["means"].items()
+            }
+            local = AlgorithmInputs(*_algorithm(trainer, message, context), means)
+        transform = UpdateTransform(_array(message, "users", "scales"))
+        if limits := message.content.get("updates"):
+            transform = transform._replace(**limits)  # type: ignore[arg-type]
+        weights = _array(message, "users", "weights")
+        update, kept = train_cohort(trainer, assignment, weights, transform, local)
         if "next" in message.content:
-            cohort, work = _array(message, "next", "positions"), _read(LocalWork, message, "work")
-            trainer.look_ahead(cohort, _asked(message)[1], work)
-        change, outcome = refer_to(**update.change._asdict()), refer_to(failed=update.failed)
-        return _reply_about(message, trainer, change=change, outcome=outcome)
+            cohort = _array(message, "next", "positions")
+            trainer.look_ahead(cohort, assignment.example_range, assignment.work)
+        norms = {} if update.norms is None else {"norms": update.norms}
+        records = {
+            "change": refer_to(**update.change._asdict()),
+            "outcome": refer_to(failed=update.failed, **norms),
+        }
+        if local:
+            users, failed = assignment.users, to_host(update.failed)
+            records["kept"] = record_of(keep_on_node(message, context, users, kept, failed))
+        return _reply_about(message, trainer, **records)
 
-    @app.train("alone")
-    def train_each_alone(message: Message, context: Context) -> Message:
+    @app.query("states")
+    def add_up_states(message: Message, context: Context) -> Message:
+        trainer = trainer_for(context)
+        algorithm, kept = _algorithm(trainer, message, context)
+        sums = weighted_sums(kept, _array(message, "users", "weights"), algorithm.averaged)
+        return _reply_about(message, trainer, sums=refer_to(**sums))
+
+    @app.evaluate("alone")
+    def score_own_models(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
         _prepare(trainer, message)
-        start, work = _read(ModelState, message, "model"), _read(LocalWork, message, "work")
-        step, (users, training) = _read(LocalStep, message, "step"), _asked(message)
-        steps = [step._replace(lr=lr) for lr in _array(message, "rounds", "lr").tolist()]
-        ranges = {name: _read(ExampleRange, message, f"range-{name}") for name in SPLITS}
-        scores: dict[str, list[Scores]] = {name: [] for name in SPLITS}
-        failed = np.zeros(len(users), bool)
-        for index, user in enumerate(users):
-            model, failed[index] = train_alone(trainer, start, user, training, work, steps)
-            for name, scored in ranges.items():
-                if user in _array(message, "scored", name):
-                    scores[name].append(trainer.score(model, user[None], scored, _metrics(message)))
+        assignment, (algorithm, kept) = _assignment(message), _algorithm(trainer, message, context)
+        first = algorithm.start if message.content["alone"]["at-start"] else algorithm.personalize
+        rates = _array(message, "rounds", "lr").tolist()
+        models = own_models(trainer, assignment, algorithm, kept, first, rates)
+        scored = {name: it.numpy() for name, it in message.content.array_records["scored"].items()}
+        ranges = {name: _read(ExampleRange, message, f"range-{name}") for name in scored}
+        scores: dict[str, list[Scores]] = {name: [] for name in scored}
+        failed, metrics = np.zeros(len(assignment.users), bool), _metrics(message)
+        for index, (model, has_failed) in enumerate(models):
+            user, failed[index] = assignment.users[index : index + 1], has_failed
+            for name in (name for name in scored if scored[name][index]):
+                scores[name].append(trainer.score(model, user, ranges[name], metrics))
         records = {name: _record_of(Scores.joined(it)) for name, it in scores.items() if it}
         return _reply_about(message, trainer, outcome=refer_to(failed=failed), **records)
 
     return app
+
+
+def _assignment(message: Message) -> Assignment:
+    return Assignment(
+        _read(ModelState, message, "model"),
+        *_asked(message),
+        _read(LocalWork, message, "work"),
+        _read(LocalStep, message, "step"),
+        _array(message, "shared", "penalty_gradient"),
+    )
+
+
+def _algorithm(
+    trainer: Trainer, message: Message, context: Context
+) -> tuple[LocalAlgorithm, KeptStates]:
+    users = _array(message, "users", "positions")
+    if "algorithm" not in message.content:
+        return LocalAlgorithm(), [{} for _ in users]
+    algorithm = trainer.algorithm(str(message.content["algorithm"]["text"]))
+    return algorithm, states_on_node(message, context, users)
 
 
 def _metrics(message: Message) -> list[str]:
@@ -162,6 +210,12 @@ def _array(message: Message, record: str, name: str) -> Any:
 
 
 def _prepare(trainer: Trainer, message: Message) -> str:
+    victims = None
+    if "corruption" in message.content:
+        users = tuple(_array(message, "victims", "positions").tolist())
+        example_range = _read(ExampleRange, message, "range-corrupted")
+        victims = Victims(_read(Corruption, message, "corruption"), users, example_range)
+    trainer.corruptor.switch_to(victims)
     return trainer.prepare(_read(Plan, message, "plan"), _read(Scaling, message, "scaling"))
 
 

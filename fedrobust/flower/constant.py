@@ -31,6 +31,7 @@ def score_constant(participants: Participants, splits: list[str]) -> ConstantSco
     """Answer with the training split's frequencies of classes, or its medians, for everyone."""
     known = _scores.setdefault(participants.nodes, {})
     key = tuple(getattr(participants.settings, name) for name in SHARED_SETTINGS)
+    key += participants.settings.corrupt, participants.settings.is_private
     key += tuple(metric.name for metric in participants.metrics)
     if key not in known:
         known[key] = ConstantScores(_best_answer(participants.nodes, participants.training), {})

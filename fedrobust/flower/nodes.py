@@ -14,6 +14,7 @@ from fedrobust.data.federation import SPLITS, Indices, deal_by_size
 from fedrobust.data.scaling import ScalingKind
 from fedrobust.data.split import Split
 from fedrobust.errors import FedrobustError
+from fedrobust.flower.grid import WorkerGrid
 from fedrobust.flower.protocol import Reply
 from fedrobust.flower.references import refer_to
 
@@ -21,7 +22,7 @@ SECONDS_TO_JOIN = 120
 SECONDS_TO_REPLY = 3600
 SHARED_FACTS = (
     "example-shape", "task", "target-shape", "scaling", "pixel-mean", "pixel-std", "groups",
-    "own-split",
+    "own-split", "user-groups",
 )  # fmt: skip
 
 
@@ -64,7 +65,7 @@ class Nodes:
     """
 
     def __init__(self, grid: Grid, expected: int = 1) -> None:
-        self.grid = grid
+        self.grid, self.are_simulated = grid, isinstance(grid, WorkerGrid)
         self._ids = _wait_for_nodes(grid, expected)
         replies = {reply.node: reply for reply in self.ask_all("query.users")}
         facts: dict[int, Any] = {node: reply.content["node"] for node, reply in replies.items()}
@@ -102,6 +103,13 @@ class Nodes:
                 for group, part in zip(self._replicas, ids, strict=True)
             ]
             self.given = np.concatenate(given)[order]
+        self.user_groups: NDArray[np.str_] | None = None
+        if first["user-groups"]:
+            names = [
+                replies[group[0]].array("hosted", "groups", part.shape, "U")
+                for group, part in zip(self._replicas, ids, strict=True)
+            ]
+            self.user_groups = np.concatenate(names)[order]
         self._group = np.repeat(np.arange(len(ids)), [len(part) for part in ids])[order]
         self.position_on_node = np.concatenate([np.arange(len(part)) for part in ids])[order]
 

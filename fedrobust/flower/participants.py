@@ -12,17 +12,19 @@ from flwr.app import ConfigRecord
 from numpy.typing import NDArray
 
 from fedrobust._util.arrays import ModelState
-from fedrobust._util.devices import is_on_device, to_host
+from fedrobust._util.devices import is_on_device
 from fedrobust._util.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.aggregators.base import Vector
 from fedrobust.aggregators.sampling import draw_cohort
-from fedrobust.data.federation import Indices
-from fedrobust.data.scaling import NONE, Scaling, Totals, amounts, fit_scaling
+from fedrobust.algorithms.base import LocalAlgorithm, has_own, is_personal
+from fedrobust.data.corruption import LOSSES, UPDATES, Corruption, parse_corruption
+from fedrobust.data.scaling import NONE, Scaling, Totals, amounts, fit_scaling, public_scaling
 from fedrobust.data.split import TRAIN, Split, split_users
 from fedrobust.errors import FedrobustError, InputError
+from fedrobust.flower.answers import read_changes, read_scores
 from fedrobust.flower.nodes import Nodes, Request
-from fedrobust.flower.protocol import Reply
 from fedrobust.flower.references import refer_to
+from fedrobust.flower.user_states import UserStates
 from fedrobust.metrics.base import Metric
 from fedrobust.metrics.catalog import built_in_text, resolve_metrics
 from fedrobust.objectives.catalog import parse_objective
@@ -38,10 +40,10 @@ _scalings: WeakKeyDictionary[Nodes, dict[tuple[Any, ...], Scaling]] = WeakKeyDic
 
 
 class Cohorts(Enum):
-    """Who trains together: a round's users, one user, or a cohort's worth of all users' rows."""
+    """Who trains: a round's users, everybody alone, or a cohort's worth of all rows."""
 
     DRAWN = auto()
-    SINGLE_USERS = auto()
+    ALONE = auto()
     POOLED = auto()
 
 
@@ -53,6 +55,8 @@ class Participants:
         scaling: Fitted on the training split.
         training_path: How the nodes train the model, and why.
         metrics: The run's, of which the first leads and one is the error.
+        states: What the local algorithm keeps, if there is one.
+        is_corrupt: For every user, whether the run makes them faulty in training.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class Participants:
         settings: Settings,
         metrics: Sequence[Metric] = (),
         cohorts: Cohorts = Cohorts.DRAWN,
+        algorithm: LocalAlgorithm | None = None,
     ) -> None:
         self.nodes, self.settings = nodes, settings
         self.metrics = list(metrics) or resolve_metrics(["error"], nodes.task, nodes.classes)
@@ -68,26 +73,53 @@ class Participants:
         self.splits = split_users(nodes.sizes, settings, nodes.given)
         self.training = self.splits[TRAIN]
         known = _scalings.setdefault(nodes, {})
-        key = tuple(getattr(settings, name) for name in SHARED_SETTINGS)
+        key = (*(getattr(settings, name) for name in SHARED_SETTINGS), settings.is_private)
         if key not in known:
             known[key] = self._fit_scaling()
         self.scaling = known[key]
+        self._algorithm = algorithm
+        self.states = algorithm and UserStates(nodes, settings.algorithm or "", algorithm)
         plan = self._plan = self._plan_for(cohorts)
         self._objective = parse_objective(plan.objective)
         self._common: dict[str, Any] = {
             "plan": ConfigRecord(plan._asdict()),
             "scaling": refer_to(**self.scaling._asdict()),
         }
+        self._corruption = parse_corruption(settings.corrupt)
+        self.is_corrupt = np.zeros(len(nodes.users), bool)
+        if self._corruption:
+            self._corrupt(self._corruption)
         replies = nodes.ask_all("query.path", **self._common)
         paths = (str(reply.content["node"]["path"]) for reply in replies)
         self.training_path = " / ".join(dict.fromkeys(paths))
 
+    @property
+    def has_personal_models(self) -> bool:
+        return bool(self.settings.finetune_epochs) or is_personal(self._algorithm)
+
     def losses(self, model: ModelState, split: Split, round: int) -> Vector:
         """Return what these users would minimise. Fairness is the cohort's, and is left out."""
+        if has_own(self._algorithm, "start"):
+            scores, _ = self.score_alone(model, {TRAIN: split}, [], (), round, at_start=True)
+            return self.as_reported(scores[TRAIN].losses, split)
         records = self._records(model)
         if self._objective and not isinstance(self._objective, Renyi):
             records["work"] = ConfigRecord(LocalWork(self.settings.seed, round)._asdict())
-        return self._ask_for_scores("evaluate", split, (), round, records).losses
+        losses = self._ask_for_scores("evaluate", split, (), round, records).losses
+        return self.as_reported(losses, split)
+
+    def as_reported(self, losses: Vector, split: Split) -> Vector:
+        factors = self._corrupt_factors(LOSSES, split)
+        return losses if factors is None else losses * factors
+
+    def score_as_served(
+        self, model: ModelState, splits: dict[str, Split], metrics: Sequence[Metric], round: int = 0
+    ) -> dict[str, Scores]:
+        """Score users with their personal models, if the run has any, and else with this one."""
+        if self.has_personal_models:
+            rates = self.settings.finetuning_rates
+            return self.score_alone(model, splits, rates, metrics, round, epochs=1)[0]
+        return {name: self.score(model, split, round, metrics) for name, split in splits.items()}
 
     def score(
         self, model: ModelState, split: Split, round: int = 0, metrics: Sequence[Metric] = ()
@@ -116,6 +148,7 @@ class Participants:
         round: int,
         cohort: Split,
         proximal_mu: float = 0.0,
+        wants_norms: bool = False,
     ) -> CohortUpdate:
         """Have some of a cohort train, and say who failed.
 
@@ -133,48 +166,93 @@ class Participants:
         records["work"] = ConfigRecord(work._asdict())
         step = step._replace(proximal_mu=step.proximal_mu + proximal_mu)
         records["step"] = ConfigRecord(step._asdict())
-        if isinstance(self._objective, Renyi):
+        clip = settings.dp_clip if settings.is_private else settings.clip_updates
+        if clip or wants_norms:
+            records["updates"] = ConfigRecord({"clip": clip or 0.0, "wants_norms": wants_norms})
+        if isinstance(self._objective, Renyi) and len(split.users):
             gradient = self._penalty_gradient(model, cohort, round)
             records["shared"] = refer_to(penalty_gradient=gradient)
-        # Then there is one node, with a GPU to keep busy.
-        if is_on_device(model.parameters) and not self._plan.pooled:
+        # Then there is one node, with a GPU to keep busy, and the next cohort is known.
+        is_foreseeable = settings.sampler == "uniform" and not self._plan.pooled
+        if is_on_device(model.parameters) and is_foreseeable:
             upcoming = self.training.users[
                 draw_cohort(len(self.training.users), settings, round + 1)
             ]
             records["next"] = refer_to(positions=self.nodes.position_on_node[upcoming])
-        request = self.nodes.request(
-            "train", split, weights, round, not self._plan.pooled, **records
-        )
-        return _read_changes(request, self.nodes.exchange(request), model, weights is not None)
-
-    def train_alone(
-        self, model: ModelState, rates: Vector
-    ) -> tuple[dict[str, Scores], NDArray[np.bool_]]:
-        """Have each training user take a round at each rate by themselves, and be scored so."""
-        training, places = self.training, self.nodes.position_on_node
-        records = self._records(model) | _metrics_record(self.metrics)
-        records["work"] = ConfigRecord(self._local_work(0)._asdict())
-        records["step"] = ConfigRecord(self._local_step(1)._asdict())
-        records["rounds"] = refer_to(lr=rates)
-        for name, split in self.splits.items():
-            records[f"range-{name}"] = ConfigRecord(split.example_range._asdict())
-        request = self.nodes.request("train.alone", training, **records)
-        are_scored = {name: np.isin(training.users, it.users) for name, it in self.splits.items()}
+        request = self._request("train", split, weights, round, records)
+        scales = None if self._plan.pooled else self._corrupt_factors(UPDATES, split)
         for members, message in zip(request.members, request.messages, strict=True):
-            users = training.users[members]
-            message.content["scored"] = refer_to(
-                **{name: places[users[mask[members]]] for name, mask in are_scored.items()}
-            )
-        replies, scores = self.nodes.exchange(request), {}
+            if scales is not None:
+                message.content.array_records["users"].update(refer_to(scales=scales[members]))
+        replies = self.nodes.exchange(request)
+        update = read_changes(request, replies, model, weights is not None, wants_norms)
+        if self.states:
+            self.states.keep(request, replies, split, update.failed)
+        return update
+
+    def score_alone(
+        self,
+        model: ModelState,
+        splits: dict[str, Split],
+        rates: Sequence[float],
+        metrics: Sequence[Metric],
+        round: int = 0,
+        epochs: int = 0,
+        at_start: bool = False,
+    ) -> tuple[dict[str, Scores], int]:
+        """Score training users' own models, after a round by themselves at each rate.
+
+        Also return how many failed in those. The models are the algorithm's personal ones, or
+        `at_start` those with which they would begin a round.
+        """
+        wanted = np.concatenate([split.users for split in splits.values()])
+        owners = self.training.select(np.isin(self.training.users, wanted))
+        # Without the round, so that a model scores the same whenever it is asked.
+        work = self._local_work(0)._replace(stragglers=0.0, epochs=epochs)
+        records = self._records(model) | _metrics_record(metrics)
+        records["work"] = ConfigRecord(work._asdict())
+        records["step"] = ConfigRecord(self._local_step(1)._replace(proximal_mu=0.0)._asdict())
+        records["rounds"] = refer_to(lr=np.array(rates, np.float64))
+        records["alone"] = ConfigRecord({"at-start": at_start})
+        for name, split in splits.items():
+            records[f"range-{name}"] = ConfigRecord(split.example_range._asdict())
+        request = self._request("evaluate.alone", owners, None, round, records)
+        are_scored = {name: np.isin(owners.users, it.users) for name, it in splits.items()}
+        for members, message in zip(request.members, request.messages, strict=True):
+            masks = {name: mask[members] for name, mask in are_scored.items()}
+            message.content["scored"] = refer_to(**masks)
+        replies, scores, failed = self.nodes.exchange(request), {}, 0
         for name, mask in are_scored.items():
             ranks = mask.cumsum() - 1
-            members_of_split = [ranks[members[mask[members]]] for members in request.members]
-            if mask.any():
-                scores[name] = self._read_scores(replies, members_of_split, name, self.metrics)
-        failed = np.zeros(len(training.users), bool)
+            places = [ranks[members[mask[members]]] for members in request.members]
+            scores[name] = read_scores(replies, places, name, metrics, bool(self.nodes.classes))
         for members, reply in zip(request.members, replies, strict=True):
-            failed[members] = reply.array("outcome", "failed", members.shape, "b")
+            failed += int(reply.array("outcome", "failed", members.shape, "b").sum())
         return scores, failed
+
+    def _request(
+        self, kind: str, split: Split, weights: Vector | None, round: int, records: dict[str, Any]
+    ) -> Request:
+        """Write to the nodes with what the local algorithm needs."""
+        needs_one_node = self._plan.pooled or (self.states and self.states.are_on_nodes)
+        request = self.nodes.request(kind, split, weights, round, not needs_one_node, **records)
+        if self.states:
+            self.states.attach(request, split)
+        return request
+
+    def _corrupt(self, corruption: Corruption) -> None:
+        training = self.training
+        victims = training.users[corruption.victims(len(training.users), self.settings.seed)]
+        self.is_corrupt[victims] = True
+        if corruption.kind not in (UPDATES, LOSSES) and len(victims):
+            self._common["corruption"] = ConfigRecord(corruption._asdict())
+            self._common["victims"] = refer_to(positions=self.nodes.position_on_node[victims])
+            self._common["range-corrupted"] = ConfigRecord(training.example_range._asdict())
+
+    def _corrupt_factors(self, kind: str, split: Split) -> Vector | None:
+        if not (self._corruption and self._corruption.kind == kind):
+            return None
+        return np.where(self.is_corrupt[split.users], self._corruption.strength, 1.0)
 
     def _plan_for(self, cohorts: Cohorts) -> Plan:
         settings, training, pooled = self.settings, self.training, cohorts is Cohorts.POOLED
@@ -183,7 +261,7 @@ class Participants:
         batches = min(batches, settings.max_local_steps or math.inf)
         return Plan(
             settings.batch_size,
-            cohort if cohorts is Cohorts.DRAWN else 1,
+            1 if pooled else cohort,
             settings.local_epochs,
             settings.augment,
             settings.objective or "",
@@ -192,6 +270,9 @@ class Participants:
             settings.local_optimizer,
             user_steps=int(settings.rounds * cohort * batches),
             pooled=int(training.sizes.sum()) * cohort // len(training.users) if pooled else 0,
+            is_personal=bool(
+                cohorts is Cohorts.ALONE or self._algorithm or settings.finetune_epochs
+            ),
         )
 
     def _local_work(self, round: int) -> LocalWork:
@@ -222,22 +303,8 @@ class Participants:
         request = self.nodes.request(
             kind, split, round=round, **records, **_metrics_record(metrics)
         )
-        return self._read_scores(self.nodes.exchange(request), request.members, "scores", metrics)
-
-    def _read_scores(
-        self, replies: list[Reply], members: list[Indices], record: str, metrics: Sequence[Metric]
-    ) -> Scores:
-        names = ["loss", *(metric.name for metric in metrics)]
-        columns = {name: np.empty(sum(map(len, members))) for name in names}
-        for users, reply in zip(members, replies, strict=True):
-            if not len(users):
-                continue
-            for name, column in columns.items():
-                column[users] = reply.array(record, name, users.shape)
-            errors = columns["error"][users] if "error" in columns else np.zeros(0)
-            if (errors < 0).any() or (self.nodes.classes and not (errors <= 1).all()):
-                raise reply.fault("has an impossible error")
-        return Scores(columns.pop("loss"), columns)
+        replies = self.nodes.exchange(request)
+        return read_scores(replies, request.members, "scores", metrics, bool(self.nodes.classes))
 
     def _records(self, model: ModelState) -> dict[str, Any]:
         """Return what every message that runs the model carries."""
@@ -257,6 +324,8 @@ class Participants:
         kind, shape = nodes.scaling_kind, nodes.example_shape
         if kind.inputs == NONE:
             return fit_scaling(kind, shape, [])
+        if self.settings.is_private:
+            return public_scaling(kind, shape)
         shapes = [(math.prod(shape) + amounts(nodes.task, nodes.target_shape),)] * 4 + [(2,)]
         for reply in nodes.exchange(nodes.request("query.totals", self.training)):
             arrays = zip(Totals._fields, shapes, strict=True)
@@ -272,34 +341,3 @@ def _metrics_record(metrics: Sequence[Metric]) -> dict[str, Any]:
     """A node builds a built-in metric from its text, and knows a user's own by name."""
     texts = [built_in_text(metric) or metric.name for metric in metrics]
     return {"metrics": ConfigRecord({"texts": texts})}
-
-
-def _read_changes(
-    request: Request, replies: list[Reply], model: ModelState, summed: bool
-) -> CohortUpdate:
-    """Add up the nodes' sums in their fixed order, or gather their rows."""
-    failed = np.zeros(sum(map(len, request.members)), bool)
-    changes, senders = [], []
-    for members, reply in zip(request.members, replies, strict=True):
-        rows = () if summed else members.shape
-        parameters = reply.array("change", "parameters", (*rows, len(model.parameters)))
-        buffers = reply.array("change", "buffers", (*rows, len(model.buffers)))
-        # From a GPU, this is the one wait and the one transfer that training takes.
-        failed[members] = to_host(reply.array("outcome", "failed", members.shape, "b"))
-        if not is_on_device(parameters):  # which only this process's own node can leave there
-            failed[members] |= ~(np.isfinite(parameters).all(-1) & np.isfinite(buffers).all(-1))
-        if not failed[members].all():
-            changes.append(ModelState(parameters, buffers))
-            senders.append(members)
-    if not changes:
-        return CohortUpdate(model, failed)
-    total = ModelState.joined(changes, summed)
-    if summed:
-        return CohortUpdate(total, failed)
-    # The rows come node by node. Keep those of the survivors, in the order of the users.
-    owners = np.concatenate(senders)
-    order = owners.argsort()
-    kept = order[~failed[owners[order]]]
-    if not np.array_equal(kept, np.arange(len(owners))):
-        total = ModelState._make(part[kept] for part in total)
-    return CohortUpdate(total, failed)

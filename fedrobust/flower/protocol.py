@@ -1,20 +1,23 @@
 """The messages between server and nodes. Users are addressed by their position on the node.
 
-| message          | request                                     | reply                           |
-|------------------|---------------------------------------------|---------------------------------|
-| `query.users`    |                                             | hosted (ids, sizes), node       |
-| `query.totals`   | users, range                                | totals, to fit the scaling      |
-| `query.targets`  | users, range                                | class counts, medians or shares |
-| `query.path`     | plan, scaling                               | the training path, and why      |
-| `query.constant` | as `evaluate`, with an answer for the model | scores, of that answer          |
-| `evaluate`       | users, range, plan, scaling, metrics, model | scores: the loss, each metric   |
-| `query.counts`   | users, range, plan, scaling, model          | counts, by class and group      |
-| `train`          | the same, work, step, perhaps weights       | change, outcome                 |
-| `train.alone`    | the same, rates, each split's range         | each split's scores, outcome    |
+| message          | request, besides users and their range  | reply                            |
+|------------------|-----------------------------------------|----------------------------------|
+| `query.users`    | (neither)                               | hosted (ids, sizes), node        |
+| `query.totals`   |                                         | totals, to fit the scaling       |
+| `query.targets`  |                                         | class counts, medians or shares  |
+| `query.states`   | algorithm, weights                      | sums of what the users keep      |
+| `query.path`     | (neither) plan, scaling                 | the training path, and why       |
+| `query.constant` | plan, scaling, metrics, constant        | scores, of that answer           |
+| `evaluate`       | plan, scaling, metrics, model           | scores: the loss and each metric |
+| `query.counts`   | plan, scaling, model                    | counts, by class and group       |
+| `train`          | the same, work, step, perhaps weights   | change, outcome                  |
+| `evaluate.alone` | the same, metrics, rates, scored splits | scores with users' own models    |
 
 With weights, `change` is their weighted sum; without, it has a row per user. A reply about users
 also names them, by id. With `work`, `evaluate` gives the local objective in place of the loss. With
 `next`, the node builds the next cohort's schedule before it replies.
+With `algorithm`, users run that local algorithm, and in a simulation what they have `kept` travels
+both ways. With `updates`, the node clips each change or tells its norm.
 """
 
 from typing import Any, NamedTuple, TypeVar, cast

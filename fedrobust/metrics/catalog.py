@@ -29,7 +29,7 @@ METRICS: dict[str, Callable[..., Metric]] = {
     "perplexity": Perplexity,
     "rmse": Rmse,
 }
-OTHER_COLUMNS = "strategy", "seed", "user", "split", "examples", "loss"
+OTHER_COLUMNS = "strategy", "seed", "user", "split", "examples", "loss", "group"
 FEW_CLASSES = 20
 _NAME = re.compile(r"\w[\w.@-]{0,63}")
 

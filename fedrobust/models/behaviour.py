@@ -38,10 +38,12 @@ class Behaviour:
     Attributes:
         irregular: Why each user needs a copy of their own on the per-user loop, if they do.
         changing: The frozen parameters that training changes, which must travel like buffers.
+        changes_buffers: Whether training changes those, or any buffer.
     """
 
     irregular: str = ""
     changing: tuple[str, ...] = ()
+    changes_buffers: bool = False
 
 
 def examine(module: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Behaviour:
@@ -55,7 +57,8 @@ def examine(module: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> B
             findings.append(_Trial(moved, its_loss, inputs, targets).run())
     reasons = [_visible_irregularity(module, loss), *(it.irregular for it in findings)]
     changing = dict.fromkeys(name for it in findings for name in it.changing)
-    return Behaviour(next(filter(None, reasons), ""), tuple(changing))
+    changes_buffers = any(it.changes_buffers for it in findings)
+    return Behaviour(next(filter(None, reasons), ""), tuple(changing), changes_buffers)
 
 
 @torch.no_grad()
@@ -176,7 +179,8 @@ class _Trial:
         if draws_elsewhere:
             reasons.append("the model draws from NumPy's or Python's generator")
         frozen = tuple(name for name in parameters if name not in start.trainable)
-        return Behaviour(next(iter(reasons), ""), frozen)
+        changes_buffers = any(name not in start.trainable for name in changed)
+        return Behaviour(next(iter(reasons), ""), frozen, changes_buffers)
 
     def _train(self) -> _Pass:
         value = _training_loss(self._module, self._loss, self._inputs, self._targets)

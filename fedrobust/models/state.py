@@ -1,6 +1,6 @@
 """A module's numbers as two flat vectors, which is how they travel and are averaged."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -67,13 +67,15 @@ def read_state(module: nn.Module) -> ModelState:
     )
 
 
-@torch.no_grad()
 def write_state(module: nn.Module, state: ModelState) -> None:
-    groups: list[Mapping[str, torch.Tensor]] = [trainable(module), buffers(module)]
-    for tensors, vector in zip(groups, state, strict=True):
-        values = unflatten(torch.as_tensor(vector), tensors.values())
-        for target, value in zip(tensors.values(), values, strict=True):
-            target.copy_(value if target.is_floating_point() else value.round())
+    write_vector(trainable(module).values(), torch.as_tensor(state.parameters))
+    write_vector(buffers(module).values(), torch.as_tensor(state.buffers))
+
+
+@torch.no_grad()
+def write_vector(tensors: Collection[torch.Tensor], vector: torch.Tensor) -> None:
+    for target, value in zip(tensors, unflatten(vector, tensors), strict=True):
+        target.copy_(value if target.is_floating_point() else value.round())
 
 
 class StateLayout:

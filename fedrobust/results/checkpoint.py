@@ -20,11 +20,21 @@ FORMAT = 2
 
 
 class ServerState(NamedTuple):
-    """The rule's `state`, the optimiser's moments, and each user's rounds and total weight."""
+    """What the server keeps between rounds.
+
+    Attributes:
+        rule: The rule's `state`, or under privacy the threshold.
+        optimizer: The server optimiser's moments.
+        tally: Each user's rounds and total weight.
+        sampler: The sampler's `state`.
+        algorithm: What the local algorithm keeps of each user who has been drawn, and its means.
+    """
 
     rule: Arrays
     optimizer: Arrays
     tally: Arrays
+    sampler: Arrays
+    algorithm: Arrays
 
 
 class MonitorState(NamedTuple):

@@ -1,7 +1,7 @@
 """CSV files in which users' text stays text."""
 
 import csv
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,16 @@ from fedrobust._util.files import atomic_write
 _ESCAPED_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
-def write_csv(path: Path, tables: Iterable[Arrays]) -> None:
-    """Write tables with the same columns one below the other. NaN is an empty cell."""
+def write_csv(path: Path, tables: Sequence[Arrays]) -> None:
+    """Write tables one below the other. NaN, or a column that a table lacks, is an empty cell."""
+    names = list(dict.fromkeys(name for columns in tables for name in columns))
     with atomic_write(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        for index, columns in enumerate(tables):
-            if not index:
-                writer.writerow(columns)
-            writer.writerows(zip(*map(_cells, columns.values()), strict=True))
+        writer.writerow(names)
+        for columns in tables:
+            empty = [""] * len(next(iter(columns.values())))
+            cells = (_cells(columns[name]) if name in columns else empty for name in names)
+            writer.writerows(zip(*cells, strict=True))
 
 
 def unescaped(cell: str) -> str:

@@ -22,7 +22,7 @@ from fedrobust.results.checkpoint import (
 )
 from fedrobust.results.csv_files import write_csv
 from fedrobust.results.result import Result
-from fedrobust.results.resume import Config, merged
+from fedrobust.results.resume import SETTINGS_IN_FORMAT_1, Config, merged, saved_rule
 
 CONFIG, CHECKPOINT, HISTORY, LOCK = "config.json", "checkpoint.npz", "history.csv", "lock"
 RUNS, LOGS = "runs", "tensorboard"
@@ -168,7 +168,7 @@ class RunFolder:
     ) -> None:
         """Write the files that cover all finished runs, which are given by their folders."""
         if results:
-            write_csv(self.path / "users.csv", (result.users for result in results.values()))
+            write_csv(self.path / "users.csv", [result.users for result in results.values()])
         summary = {"format": FORMAT} | self._config["shared"] | provenance
         summary["runs"] = [result.summary | {"folder": name} for name, result in results.items()]
         summary["failed"] = [failure._asdict() for failure in failures]
@@ -182,6 +182,7 @@ class RunFolder:
 
 
 def _is_same_method(old: Config, new: Config) -> bool:
-    same_rule = all(new["rule"].get(key) == value for key, value in old["rule"].items())
-    keys = old["settings"].keys() - {"seed", "rounds"}
-    return same_rule and all(new["settings"].get(key) == old["settings"][key] for key in keys)
+    same_rule = all(new["rule"].get(key) == it for key, it in saved_rule(old, new).items())
+    settings = SETTINGS_IN_FORMAT_1 | old["settings"]
+    keys = settings.keys() - {"seed", "rounds"}
+    return same_rule and all(new["settings"].get(key) == settings[key] for key in keys)

@@ -1,5 +1,6 @@
 """Whether a command may carry on with the runs that a folder already holds."""
 
+from dataclasses import asdict
 from typing import Any
 
 from fedrobust.errors import InputError
@@ -7,8 +8,15 @@ from fedrobust.settings import Settings
 
 Config = dict[str, Any]
 # What a folder that was begun before these existed is taken to say.
-SHARED_IN_FORMAT_1 = {"scaling": "auto", "task": None, "transform": None, "metrics": ["error"]}
-SETTINGS_IN_FORMAT_1 = {"buffers": "mean", "local_optimizer": "sgd", "crop": 0, "flip": 0.0}
+SHARED_IN_FORMAT_1 = {
+    "scaling": "auto",
+    "task": None,
+    "transform": None,
+    "metrics": ["error"],
+    "user_groups": None,
+}
+SETTINGS_IN_FORMAT_1 = asdict(Settings(buffers="mean"))
+RULE_IN_FORMAT_1 = {"outliers": "None"}
 
 
 def merged(saved: Config, wanted: Config, rounds_done: dict[str, int]) -> Config:
@@ -27,17 +35,22 @@ def merged(saved: Config, wanted: Config, rounds_done: dict[str, int]) -> Config
             raise InputError(f"it holds {name}, which is not among the runs asked for: {asked}")
         new, before = runs[key], SETTINGS_IN_FORMAT_1 | old["settings"]
         rounds = new["settings"]["rounds"]
-        _require_same(old["rule"], new["rule"], f" of {name}")
+        _require_same(saved_rule(old, new), new["rule"], f" of {name}")
         if rounds != before["rounds"] and rounds >= rounds_done[old["folder"]]:
             if not Settings(**before).can_be_extended:
                 raise InputError(
                     f"rounds of {name} was {before['rounds']} and is now {rounds}, but a cosine "
-                    "schedule or averaging ties every round to the total"
+                    "schedule, averaging or dp_epsilon ties every round to the total"
                 )
             before = before | {"rounds": rounds}
         _require_same(before, new["settings"], f" of {name}")
         runs[key] = new | {"folder": old["folder"], "shards": old["shards"]}
     return wanted | {"runs": list(runs.values())}
+
+
+def saved_rule(old: Config, new: Config) -> Config:
+    """Return a saved run's rule, with the parameters that its kind has gained since."""
+    return {key: it for key, it in RULE_IN_FORMAT_1.items() if key in new["rule"]} | old["rule"]
 
 
 def _require_same(before: Config, now: Config, owner: str) -> None:

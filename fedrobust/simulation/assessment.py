@@ -41,10 +41,7 @@ class Assessment:
     def __call__(self, result: Result, state: ModelState, known: Arrays) -> Arrays:
         """Return test users' errors under each attack, given those that are known already."""
         errors, users = dict(known), len(result.users["user"])
-        if not result.has_trained_model:  # but all runs have the same columns
-            result.users.update(
-                {f"error under {it}": np.full(users, np.nan) for it in self.attacks}
-            )
+        if not result.has_trained_model:
             return errors
         if self._has_groups or set(self.attacks) - set(known):
             self._measure(result, state, errors)

@@ -31,7 +31,9 @@ class BaselineRun:
         self, nodes: Nodes, module: nn.Module, spec: RunSpec, metrics: Sequence[Metric]
     ) -> None:
         self._module, self._spec = module, spec
-        self.participants = Participants(nodes, spec.settings, metrics, Cohorts.SINGLE_USERS)
+        self.participants = Participants(nodes, spec.settings, metrics, Cohorts.ALONE)
+        splits = self.participants.splits
+        self._splits = {name: split for name, split in splits.items() if len(split.users)}
         self.paused_at = 0.0
 
     def caveat(self) -> None:
@@ -43,8 +45,7 @@ class BaselineRun:
         if isinstance(self._spec.strategy, Local):
             scores, failed = self._train_alone(self._spec.strategy)
         else:
-            splits = [name for name, split in participants.splits.items() if len(split.users)]
-            answer, scores = score_constant(participants, splits)
+            answer, scores = score_constant(participants, list(self._splits))
         self.paused_at = time.perf_counter()
         history = History({})
         history.append(
@@ -67,8 +68,9 @@ class BaselineRun:
         settings, users = self._spec.settings, len(self.participants.training.users)
         passes = local.passes_in(settings.rounds, (settings.users_per_round or users) / users)
         rounds = 1 + np.arange(passes) * settings.rounds // passes
-        rates = np.array([settings.lr_at(round) for round in rounds.tolist()])
-        scores, failed = self.participants.train_alone(read_state(self._module), rates)
-        if 2 * failed.sum() > users or not np.isfinite(scores[TEST].errors).all():
+        rates = [settings.lr_at(round) for round in rounds.tolist()]
+        start, metrics = read_state(self._module), self.participants.metrics
+        scores, failed = self.participants.score_alone(start, self._splits, rates, metrics)
+        if 2 * failed > users or not np.isfinite(scores[TEST].errors).all():
             raise diverged(passes)
-        return scores, int(failed.sum())
+        return scores, failed

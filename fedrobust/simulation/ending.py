@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedrobust._util.arrays import Arrays
+from fedrobust.data.federation import group_by_user
 from fedrobust.data.split import TEST, VALIDATION
 from fedrobust.flower.constant import prediction_of, score_constant
 from fedrobust.flower.participants import Participants
@@ -35,6 +36,8 @@ def user_columns(participants: Participants, scores: SplitScores) -> Arrays:
         "error": joined.errors,
         **joined.metrics,
     }
+    if participants.nodes.user_groups is not None:
+        columns["group"] = participants.nodes.user_groups[positions]
     order = np.argsort(positions, kind="stable")
     return {name: column[order] for name, column in columns.items()}
 
@@ -47,7 +50,7 @@ def summary_of(
         "seed": spec.settings.seed,
         "rounds": len(history),
         "metric": participants.metrics[0].name,
-        **_held_out_statistics(participants, scores),
+        **held_out_statistics(participants, scores),
         "constant": _constant(
             participants, [name for name in scores if name in (TEST, VALIDATION)]
         ),
@@ -63,21 +66,60 @@ def summary_of(
     }
 
 
-def _held_out_statistics(participants: Participants, scores: SplitScores) -> dict[str, Any]:
-    def of(split: Scores) -> dict[str, Any]:
-        metrics = participants.metrics
-        by_name = {it.name: metric_statistics(split.metrics[it.name], it) for it in metrics}
-        return {**error_statistics(split.errors), "metrics": by_name}
+def held_out_statistics(participants: Participants, scores: SplitScores) -> dict[str, Any]:
+    """Return the test split's, with those of validation inside."""
+    statistics = _statistics(participants, TEST, scores[TEST])
+    if VALIDATION in scores:
+        statistics[VALIDATION] = _statistics(participants, VALIDATION, scores[VALIDATION])
+    return statistics
 
-    validation = {VALIDATION: of(scores[VALIDATION])} if VALIDATION in scores else {}
-    return of(scores[TEST]) | validation
+
+def weight_columns(participants: Participants, tally: Arrays) -> Arrays:
+    """Return the columns of `weights.csv`."""
+    training = participants.training
+    columns = {"user": participants.nodes.users[training.users], "examples": training.sizes} | tally
+    if participants.settings.corrupt:
+        columns["corrupt"] = participants.is_corrupt[training.users].astype(np.int64)
+    return columns
+
+
+def corrupt_shares(participants: Participants, tally: Arrays) -> dict[str, Any]:
+    """The share of the weight is None for a strategy that does not tell its weights."""
+    is_corrupt = participants.is_corrupt[participants.training.users]
+    weights = tally.get("weight", np.zeros(0))
+    return {
+        "users": int(is_corrupt.sum()),
+        "share_of_users": float(is_corrupt.mean()),
+        "share_of_weight": float(weights @ is_corrupt / weights.sum()) if weights.any() else None,
+    }
+
+
+def _statistics(participants: Participants, split: str, scores: Scores) -> dict[str, Any]:
+    def of(members: Any) -> dict[str, Any]:
+        metrics = participants.metrics
+        return {it.name: metric_statistics(scores.metrics[it.name][members], it) for it in metrics}
+
+    statistics: dict[str, Any] = {**error_statistics(scores.errors), "metrics": of(slice(None))}
+    if participants.nodes.user_groups is None:
+        return statistics
+    names, offsets, order = group_by_user(
+        participants.nodes.user_groups[participants.splits[split].users]
+    )
+    members = np.split(np.arange(offsets[-1])[order], offsets[1:-1])
+    groups = statistics["groups"] = dict(zip(names.tolist(), map(of, members), strict=True))
+    leading = participants.metrics[0]
+    means = {name: it[leading.name]["mean"] for name, it in groups.items()}
+    if defined := {name: mean for name, mean in means.items() if mean is not None}:
+        worst = (min if leading.higher_is_better else max)(defined, key=defined.__getitem__)
+        statistics["worst_group"] = {"name": worst, "mean": defined[worst]}
+    return statistics
 
 
 def _constant(participants: Participants, splits: list[str]) -> dict[str, Any]:
     answer, scores = score_constant(participants, splits)
     nodes, tested = participants.nodes, participants.splits[TEST].users
     summary = {"prediction": prediction_of(answer, nodes.task)}
-    summary |= _held_out_statistics(participants, scores)
+    summary |= held_out_statistics(participants, scores)
     if len(tested) < FEW_USERS:
         users = nodes.users[tested].astype(str).tolist()
         summary["by_user"] = {

@@ -11,6 +11,7 @@ import torch
 
 from fedrobust._util.fingerprints import fingerprint
 from fedrobust._util.terminal import notices
+from fedrobust.data.corruption import corrupted_array
 from fedrobust.data.federation import Federation
 from fedrobust.data.split import RowLayout, given_sizes
 from fedrobust.errors import InputError
@@ -30,13 +31,14 @@ from fedrobust.runtime.placement import JobSize, require_device
 from fedrobust.runtime.start import placed
 from fedrobust.simulation import format1
 from fedrobust.simulation.assessment import Assessment
+from fedrobust.simulation.compatibility import Setting, check_compatibility, is_personalised
 from fedrobust.simulation.options import RunOptions
 from fedrobust.simulation.plan import Plan, RunSpec
 from fedrobust.simulation.prepare import Prepared, prepare
 from fedrobust.simulation.progress import Progress
 from fedrobust.simulation.run import Callback
 from fedrobust.simulation.scheduler import Scheduler
-from fedrobust.simulation.suitability import check_baselines, check_suitability, check_transform
+from fedrobust.simulation.suitability import check_suitability, check_transform
 from fedrobust.simulation.tracker import Job, Tracker
 from fedrobust.training.augmentation import Transform
 from fedrobust.training.trainer import TrainerSetup
@@ -143,16 +145,22 @@ def _check(
     if transform:
         check_transform(prepared, transform)
     asked = ["error"] if old and options.metrics is None else options.metrics
-    shape = prepared.match.output_shape
-    metrics = resolve_metrics(asked, data.task, data.outputs, data.labels, shape=shape)
+    metrics = resolve_metrics(
+        asked, data.task, data.outputs, data.labels, prepared.match.output_shape
+    )
 
-    runs = plan.runs(name_of(prepared.model), has_pixels=data.features.dtype == "uint8")
+    shape = prepared.data.example_shape
+    is_colour = len(shape) == 3 and shape[0] > 1 and not old  # on which the tuned rates diverge
+    runs = plan.runs(name_of(prepared.model), data.features.dtype == "uint8" and not is_colour)
     if old:
         runs = [format1.with_old_defaults(run) for run in runs]
     sizes, given = (nodes.sizes, nodes.given) if nodes else (data.sizes, given_sizes(data))
+    if given is None and any(map(is_personalised, runs)):  # who need held-out rows of their own
+        runs = [_within_users(run) for run in runs]
     runs = [plan.fit_to_users(run, sizes, given) for run in runs]
     check_suitability(prepared, runs, options.attacks)
-    check_baselines(runs, sizes, given, can_pool=not nodes or nodes.are_replicas)
+    for run in runs:
+        check_compatibility(run, Setting(prepared, sizes, given, nodes, options))
 
     # Before the workers start, so that they inherit the data's fingerprint.
     shared = identity(data, prepared.model, prepared.module, loss)
@@ -164,8 +172,19 @@ def _check(
         shared["data_fingerprint"] = nodes.fingerprint
     if runs[0].settings.split == "given":
         shared["given_split"] = fingerprint(given if nodes else data.splits)
-    setup = TrainerSetup(prepared.match, "cpu", options.precision, metrics, transform)
+    groups = nodes.user_groups if nodes else data.user_groups
+    shared["user_groups"] = None if groups is None else fingerprint(groups)
+    algorithms = {str(run.settings.algorithm): run.algorithm for run in runs if run.algorithm}
+    corrupted = frozenset(filter(None, (corrupted_array(run.settings.corrupt) for run in runs)))
+    setup = TrainerSetup(
+        prepared.match, "cpu", options.precision, metrics, transform, algorithms, corrupted
+    )
     return prepared, runs, setup, shared
+
+
+def _within_users(run: RunSpec) -> RunSpec:
+    is_open = run.settings.split == "auto"
+    return run._replace(settings=replace(run.settings, split="within")) if is_open else run
 
 
 def _report(outcome: Outcome, data: Federation | None, path: Path) -> None:

@@ -52,7 +52,8 @@ class Monitor:
         model = self._averaged(model)
         leading, error = self._participants.metrics[0], self._participants.error
         metrics = [error] if leading is error else [leading, error]
-        scores = self._participants.score(model, self._split, round, metrics)
+        splits = {self._name: self._split}
+        scores = self._participants.score_as_served(model, splits, metrics, round)[self._name]
         statistics, stop_on = error_statistics(scores.errors), self._settings.stop_on
         of_leading = defined_statistics(scores.metrics[leading.name], leading.higher_is_better)
         if leading is not error:

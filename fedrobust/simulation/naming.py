@@ -41,6 +41,10 @@ def describe(rule: object) -> str:
     return f"{name}:{parameters}" if parameters else name
 
 
+def name_with_digest(value: object) -> str:
+    return f"{type(value).__name__}-{_digest(f'{fingerprint(value)} {code_fingerprint(value)}')}"
+
+
 def method_of(rule: object) -> dict[str, str | None]:
     """Return all that makes two rules of one name the same method."""
     code = code_fingerprint(rule, with_values=False)

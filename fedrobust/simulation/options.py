@@ -8,6 +8,8 @@ from fedrobust._util.errors import require_choice
 from fedrobust.settings import DEVICES, PRECISIONS, SCALINGS
 
 if TYPE_CHECKING:
+    from fedrobust.aggregators.sampling import Sampler
+    from fedrobust.algorithms.base import LocalAlgorithm
     from fedrobust.metrics.base import Metric
     from fedrobust.models.tasks import Task
 
@@ -33,6 +35,7 @@ class Options(TypedDict, total=False):
 
     rounds: int
     users_per_round: int | None
+    sampler: "Sampler | str"
     local_epochs: int
     batch_size: int
     local_optimizer: str
@@ -47,6 +50,11 @@ class Options(TypedDict, total=False):
     crop: int
     flip: float
     objective: str | None
+    algorithm: "LocalAlgorithm | str | None"
+    finetune_epochs: int
+    finetune_lr: float | None
+    clip_updates: float | None
+    combine: str | None
     server_optimizer: str
     server_lr: float | None
     server_lr_schedule: str
@@ -55,6 +63,11 @@ class Options(TypedDict, total=False):
     average_last: float
     user_dropout: float
     stragglers: float
+    corrupt: str | None
+    dp_epsilon: float | None
+    dp_noise: float | None
+    dp_delta: float | None
+    dp_clip: float
     split: str
     test_fraction: float | None
     validation_fraction: float

@@ -5,31 +5,43 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedrobust._util.errors import require_choice
+from fedrobust._util.specs import parse_spec
 from fedrobust.aggregators.baselines import Constant, Local
+from fedrobust.aggregators.registry import parse_robust_mean
+from fedrobust.aggregators.sampling import SAMPLERS, Sampler, Uniform
+from fedrobust.data.corruption import parse_corruption
 from fedrobust.data.federation import Indices
 from fedrobust.data.split import TRAIN, split_users
 from fedrobust.errors import InputError
 from fedrobust.settings import ADAM_LR, DEFAULT_COHORT, Settings, make_settings
-from fedrobust.simulation.naming import is_ours, method_of
+from fedrobust.simulation.naming import is_ours, method_of, name_with_digest
 from fedrobust.simulation.presets import PRESETS, preset_settings
 from fedrobust.simulation.strategies import Strategy, StrategySpec, Variant
 
+if TYPE_CHECKING:
+    from fedrobust.algorithms.base import LocalAlgorithm
+
 MAX_RUNS = 10_000
+# Settings whose value may be an object. It gets a name, since settings are saved as text.
+PLUGGED_IN = ("sampler", "algorithm")
 
 
 class RunSpec(NamedTuple):
     """One run. Reports have a row for each `label`, and folders resume by it.
 
-    `given_label` is the part of it that the user chose, if any.
+    `given_label` is the part of it that the user chose, if any. `sampler` and `algorithm` are
+    what the settings of those names stand for.
     """
 
     label: str
     strategy: Strategy
     settings: Settings
     given_label: str | None = None
+    sampler: Sampler = Uniform()
+    algorithm: "LocalAlgorithm | None" = None
 
     @property
     def name(self) -> str:
@@ -61,10 +73,16 @@ class Plan:
         else:
             specs = [StrategySpec(it, preset) for it in as_list(strategies)]
         self._seeds = list(dict.fromkeys(as_list(seeds)))
+        self._objects: dict[str, Any] = {}
+        settings = {key: self._as_text(key, value) for key, value in settings.items()}
         self._settings, self._preset = settings, preset
+        self._usual_cohort = DEFAULT_COHORT
         if not isinstance(vary, Mapping | None):
             raise InputError(f"vary must map keys to values, as {{'lr': [0.1, 0.2]}}; got {vary!r}")
-        values = {key: as_list(it) for key, it in (vary or {}).items()}
+        values = {
+            key: [self._as_text(key, it) for it in as_list(given)]
+            for key, given in (vary or {}).items()
+        }
         count = len(specs) * len(self._seeds) * math.prod(map(len, values.values()))
         if not count:
             raise InputError("there is nothing to run: give at least one strategy, seed and value")
@@ -72,22 +90,31 @@ class Plan:
             raise InputError(f"a sweep may have at most {MAX_RUNS:,} runs")
         self._variants = _variants(specs, values)
         for seed, variant in itertools.product(self._seeds, self._variants):
-            make_settings({**settings, **variant.settings, "seed": seed})
+            checked = make_settings({**settings, **variant.settings, "seed": seed})
+            parse_corruption(checked.corrupt)
+            parse_robust_mean(checked.combine)
 
     def runs(self, model: str, has_pixels: bool) -> list[RunSpec]:
         """The split and the cohort's size stay open, for `fit_to_users`."""
-        defaults = preset_settings(self._preset, model, has_pixels) | {"users_per_round": None}
+        from fedrobust.algorithms.base import LocalAlgorithm
+        from fedrobust.algorithms.catalog import ALGORITHMS
+
+        defaults = preset_settings(self._preset, model, has_pixels)
+        self._usual_cohort = defaults.get("users_per_round", DEFAULT_COHORT)
+        defaults = defaults | {"users_per_round": None}
         # Each run gets a rule of its own. A lone run gets the caller's, who may want to look at it.
         are_several = len(self._variants) * len(self._seeds) > 1
-        return [
-            RunSpec(
-                variant.label,
-                _copy_of(variant) if are_several else variant.strategy,
-                _settings_from(defaults, {**self._settings, **variant.settings, "seed": seed}),
-                variant.given_label,
+        runs = []
+        for seed, variant in itertools.product(self._seeds, self._variants):
+            given = {**self._settings, **variant.settings, "seed": seed}
+            settings = _settings_from(defaults, given)
+            strategy = _copy_of(variant) if are_several else variant.strategy
+            sampler = self._object("sampler", settings.sampler, SAMPLERS, Sampler)
+            algorithm = self._object("algorithm", settings.algorithm, ALGORITHMS, LocalAlgorithm)
+            runs.append(
+                RunSpec(variant.label, strategy, settings, variant.given_label, sampler, algorithm)
             )
-            for seed, variant in itertools.product(self._seeds, self._variants)
-        ]
+        return runs
 
     def fit_to_users(self, run: RunSpec, sizes: Indices, given: Indices | None) -> RunSpec:
         """Fill in the split and the cohort's size, which a default or preset may have too large."""
@@ -99,9 +126,24 @@ class Plan:
         training_users = len(split_users(sizes, settings, given)[TRAIN].users)
         # Without a preset, Flower's strategies sample for themselves.
         if not settings.users_per_round and (is_ours(run.strategy) or self._preset):
-            wanted = preset_settings(self._preset).get("users_per_round", DEFAULT_COHORT)
-            settings = replace(settings, users_per_round=min(wanted, training_users))
+            settings = replace(settings, users_per_round=min(self._usual_cohort, training_users))
         return run._replace(settings=settings)
+
+    def _as_text(self, key: str, value: Any) -> Any:
+        if key not in PLUGGED_IN or isinstance(value, str | None):
+            return value
+        value = value() if isinstance(value, type) else value
+        text = name_with_digest(value)
+        self._objects[text] = value
+        return text
+
+    def _object(self, key: str, text: str | None, built_in: Mapping[str, Any], kind: Any) -> Any:
+        if text is None:
+            return None
+        found = self._objects.get(text) or parse_spec(key, text, built_in, files=True).build()
+        if not isinstance(found, kind):
+            raise InputError(f"{key} must be a name or a fedrobust.{kind.__name__}; got {found!r}")
+        return found
 
 
 def as_list(values: Any) -> list[Any]:

@@ -20,12 +20,19 @@ from fedrobust.flower.central import CentralServer
 from fedrobust.flower.interop.stock import StockServer
 from fedrobust.flower.nodes import Nodes
 from fedrobust.flower.participants import Cohorts, Participants
+from fedrobust.flower.private_server import PrivateServer
 from fedrobust.flower.server import Server
 from fedrobust.metrics.base import Metric
 from fedrobust.models.state import read_state, with_state
 from fedrobust.results.checkpoint import Ending, RunState
 from fedrobust.results.history import History
-from fedrobust.simulation.ending import summary_of, user_columns
+from fedrobust.simulation.ending import (
+    corrupt_shares,
+    held_out_statistics,
+    summary_of,
+    user_columns,
+    weight_columns,
+)
 from fedrobust.simulation.monitoring import Monitor, diverged
 from fedrobust.simulation.plan import RunSpec
 from fedrobust.training.requests import Scores
@@ -75,10 +82,12 @@ class Run:
         self._module, self._spec, self._settings = module, spec, spec.settings
         strategy: Any = spec.strategy
         cohorts = Cohorts.POOLED if isinstance(strategy, Central) else Cohorts.DRAWN
-        self.participants = Participants(nodes, spec.settings, metrics, cohorts)
-        self.server: Server | StockServer | CentralServer
-        if isinstance(strategy, Aggregator):
-            self.server = Server(strategy, self.participants, saved.server)
+        self.participants = Participants(nodes, spec.settings, metrics, cohorts, spec.algorithm)
+        self.server: Server | PrivateServer | StockServer | CentralServer
+        if spec.settings.is_private:
+            self.server = PrivateServer(strategy, self.participants, saved.server)
+        elif isinstance(strategy, Aggregator):
+            self.server = Server(strategy, spec.sampler, self.participants, saved.server)
         elif isinstance(strategy, Central):
             self.server = CentralServer(self.participants)
         else:
@@ -139,21 +148,28 @@ class Run:
 
     def _ending(self) -> Ending:
         participants, model = self.participants, self._monitor.final_model(self._model.on_host())
-        scores = {
-            name: participants.score(model, split, metrics=participants.metrics)
-            for name, split in participants.splits.items()
-            if len(split.users)
-        }
+        splits = {name: split for name, split in participants.splits.items() if len(split.users)}
+        metrics, rounds = participants.metrics, len(self._history)
+        scores = participants.score_as_served(model, splits, metrics)
         self._require_trained(scores[TEST])
-        weights, training = {}, participants.training
-        if self.server.tally:
-            ids = participants.nodes.users[training.users]
-            weights = {"user": ids, "examples": training.sizes} | self.server.tally
         summary = summary_of(self._spec, participants, scores, self._history)
         summary["best_round"] = self._monitor.best_round
         if caveat := self.caveat():
             summary["caveat"] = caveat
-        users = user_columns(participants, scores)
+        if isinstance(self.server, PrivateServer):
+            summary["privacy"] = self.server.privacy(rounds)
+        users, weights = user_columns(participants, scores), {}
+        if participants.has_personal_models:
+            shared = {
+                name: participants.score(model, it, 0, metrics) for name, it in splits.items()
+            }
+            summary["global"] = held_out_statistics(participants, shared)
+            columns = user_columns(participants, shared)
+            users |= {f"global_{it.name}": columns[it.name] for it in metrics}
+        if self.server.tally:
+            weights = weight_columns(participants, self.server.tally)
+        if self._settings.corrupt:
+            summary["corrupt"] = corrupt_shares(participants, self.server.tally)
         return Ending(summary, model, participants.scaling, users, weights)
 
     def _require_trained(self, test: Scores) -> None:

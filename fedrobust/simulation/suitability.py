@@ -9,11 +9,10 @@ from torch import nn
 from fedrobust._util.errors import first_line
 from fedrobust._util.randomness import user_keys
 from fedrobust._util.seeding import seeded_globals
-from fedrobust.aggregators.baselines import Central, Local
 from fedrobust.aggregators.coordinatewise import MIN_USERS_TO_TRIM, TrimmedMean
-from fedrobust.data.federation import Federation, Indices
+from fedrobust.data.federation import Federation
 from fedrobust.data.labels import PADDING, SEQUENCE
-from fedrobust.data.split import TEST, TRAIN, VALIDATION, split_data, split_users
+from fedrobust.data.split import split_data
 from fedrobust.errors import InputError
 from fedrobust.models.building import has_channels_last
 from fedrobust.models.checks import unscaled
@@ -45,25 +44,6 @@ def check_suitability(prepared: Prepared, runs: list[RunSpec], attacks: Sequence
         for run in runs:
             _require_users_to_trim(run)
     _check_objectives(prepared, runs, attacks)
-
-
-def check_baselines(
-    runs: list[RunSpec], sizes: Indices, given: Indices | None, can_pool: bool
-) -> None:
-    for run in runs:
-        if isinstance(run.strategy, Central) and not can_pool:
-            raise InputError("central pools all users' examples, but they are on different nodes")
-        if not isinstance(run.strategy, Local):
-            continue
-        splits = split_users(sizes, run.settings, given)
-        held_out = np.union1d(splits[TEST].users, splits[VALIDATION].users)
-        if unseen := len(np.setdiff1d(held_out, splits[TRAIN].users)):
-            raise InputError(
-                f"local trains each user on their own examples, but {unseen:,} held-out users have "
-                "none to train on; give all the runs compared split='within' (--split within)"
-            )
-        if isinstance(parse_objective(run.settings.objective), Renyi):
-            raise InputError("local cannot take the Rényi objective, which a cohort shares")
 
 
 def check_transform(prepared: Prepared, transform: Transform) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from fedrobust._util.code_fingerprints import code_fingerprint
 from fedrobust._util.terminal import notices
 from fedrobust.errors import DivergedError, FedrobustError, InputError, WriteError
 from fedrobust.metrics.base import Metric
@@ -158,10 +159,11 @@ class Tracker:
 
 
 def _config(job: Job) -> dict[str, Any]:
+    plugged_in = code_fingerprint([job.spec.sampler, job.spec.algorithm])
     return {
         "strategy": job.spec.label,
         "seed": job.spec.settings.seed,
-        "rule": method_of(job.spec.strategy),
+        "rule": method_of(job.spec.strategy) | {"the sampler's or algorithm's code": plugged_in},
         "settings": asdict(job.spec.settings),
         "shards": job.shards,
     }

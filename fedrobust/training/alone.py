@@ -1,30 +1,34 @@
-"""The baseline in which each user trains a model of their own, and shares nothing."""
+"""Scores users with models of their own: a local algorithm's, fine-tuned, or trained alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from fedrobust._util.arrays import ModelState
-from fedrobust.data.split import ExampleRange
-from fedrobust.training.local_step import LocalStep
-from fedrobust.training.requests import LocalWork
+from fedrobust.algorithms.base import LocalAlgorithm, State
+from fedrobust.training.local_users import Assignment, KeptStates, LocalUsers
 from fedrobust.training.trainer import Trainer
 
 
-def train_alone(
+def own_models(
     trainer: Trainer,
-    model: ModelState,
-    user: int,
-    example_range: ExampleRange,
-    work: LocalWork,
-    steps: Sequence[LocalStep],
-) -> tuple[ModelState, bool]:
-    """Take a round for each step. Return the last finite model, and whether a round failed."""
-    for round, step in enumerate(steps, start=1):
-        change, failed = trainer.train(
-            model, np.array([user]), example_range, np.ones(1), work._replace(round=round), step
-        )
-        if failed.any():
-            return model, True
-        model = ModelState.joined([model, change.on_host()], summed=True)
-    return model, False
+    assignment: Assignment,
+    algorithm: LocalAlgorithm,
+    kept: KeptStates,
+    first_models: Callable[[Tensor, State], Tensor],
+    rates: Sequence[float],
+) -> Iterator[tuple[ModelState, bool]]:
+    """Yield each user's model after a round at each rate, and whether one of those failed.
+
+    A user stays with their last finite model.
+    """
+    for members, part in assignment.parts(trainer.device):
+        users = LocalUsers(trainer, part, algorithm, kept[members])
+        models = users.rows(first_models(users.model, users.state))
+        for round, lr in enumerate(rates, start=part.work.round + 1):
+            work, step = part.work._replace(round=round), part.step._replace(lr=lr)
+            users.assignment = part._replace(work=work, step=step)
+            ends = users.train(models)
+            models = torch.where(users.failed[:, None], models, ends)
+        yield from zip(users.states_of(models), users.failed.tolist(), strict=True)

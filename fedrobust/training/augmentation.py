@@ -99,6 +99,7 @@ class Augmenter:
             rows = (counts.cumsum() - counts)[:, None] + np.where(real, columns, 0)
             steps, their_keys = schedule.steps[users], schedule.keys[users]
             part = replace(schedule, rows=rows, counts=counts, steps=steps, keys=their_keys)
+            part = replace(part, personal=schedule.personal.select(users))
             self._transform_batches(part, keys[users])
             yield users, part
 

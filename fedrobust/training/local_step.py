@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from fedrobust.models.state import unflatten
+
 Tensors = list[torch.Tensor]
 # What the optimiser keeps between steps: for each parameter, tensors with a row per user.
 Memory = list[Tensors]
@@ -15,7 +17,8 @@ BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 class LocalStep(NamedTuple):
     """PyTorch's SGD, Adam or AdamW, on a gradient that is clipped and gains the proximal term.
 
-    A user's memory starts from zero in each round.
+    A user's memory starts from zero in each round. If it `is_corrected`, each user's gradient also
+    gains their correction.
     """
 
     lr: float
@@ -24,19 +27,24 @@ class LocalStep(NamedTuple):
     proximal_mu: float = 0.0
     clip_norm: float = 0.0
     optimizer: str = "sgd"
+    is_corrected: bool = False
 
     @property
     def is_plain(self) -> bool:
         return self == LocalStep(self.lr)
 
     def init(self, parameters: Tensors) -> Memory:
-        """Return zeros: SGD's velocity, or Adam's two moments and its count of steps."""
-        if self.optimizer == "sgd":
-            return [[torch.zeros_like(it)] if self.momentum else [] for it in parameters]
-        return [
-            [torch.zeros_like(it), torch.zeros_like(it), it.new_zeros(_one_per_user(it))]
-            for it in parameters
-        ]
+        """Return zeros: SGD's velocity, or Adam's two moments and its count of steps.
+
+        Last comes the place for the correction, if there is one, which the path fills.
+        """
+        memory = [[torch.zeros_like(it)] if self.momentum else [] for it in parameters]
+        for kept, it in zip(memory, parameters, strict=True):
+            if self.optimizer != "sgd":
+                kept += torch.zeros_like(it), torch.zeros_like(it), it.new_zeros(_one_per_user(it))
+            if self.is_corrected:
+                kept.append(torch.zeros_like(it))
+        return memory
 
     def finish(
         self, parameters: Tensors, descents: Tensors, starts: Tensors, memory: Memory
@@ -59,10 +67,12 @@ class LocalStep(NamedTuple):
             torch._foreach_add_(descents, parameters, alpha=self.lr * pull)
         if self.proximal_mu:
             torch._foreach_sub_(descents, starts, alpha=self.lr * self.proximal_mu)
+        if self.is_corrected:
+            torch._foreach_add_(descents, [kept[-1] for kept in memory], alpha=self.lr)
         if self.optimizer != "sgd":
             descents = self._adam(descents, memory)
         elif self.momentum:
-            velocities = [velocity for (velocity,) in memory]
+            velocities = [kept[0] for kept in memory]
             torch._foreach_mul_(velocities, self.momentum)
             torch._foreach_add_(velocities, descents)
             return velocities
@@ -71,7 +81,7 @@ class LocalStep(NamedTuple):
         return descents
 
     def _adam(self, descents: Tensors, memory: Memory) -> Tensors:
-        means, squares, steps = map(list, zip(*memory, strict=True))
+        means, squares, steps = ([kept[index] for kept in memory] for index in range(3))
         gradients = list(torch._foreach_div(descents, self.lr))
         torch._foreach_add_(steps, 1)
         torch._foreach_lerp_(means, gradients, 1 - BETA1)
@@ -88,6 +98,12 @@ def forget(memory: Memory) -> None:
     """Make it ready for another user."""
     if tensors := [tensor for part in memory for tensor in part]:
         torch._foreach_zero_(tensors)
+
+
+def set_correction(memory: Memory, flat: torch.Tensor) -> None:
+    """Give one user's memory their correction, which is in the order of the flat parameters."""
+    places = [kept[-1] for kept in memory]
+    torch._foreach_copy_(places, unflatten(flat, places))
 
 
 def _one_per_user(parameter: torch.Tensor) -> tuple[int, ...]:

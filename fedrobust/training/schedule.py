@@ -1,14 +1,32 @@
 """Which examples each user sees at each step. Every training path reads this one schedule."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fedrobust._util.randomness import Keys, fold_in, shuffled_ranges
 from fedrobust.data.federation import Indices, concatenated_ranges
 from fedrobust.training.local_step import LocalStep
+
+
+class Personal(NamedTuple):
+    """How users differ besides their examples, with a row for each, on the training device.
+
+    Attributes:
+        parameters: How far from the round's model each starts. Changes still count from the model.
+        buffers: Likewise, in float64. Given with `parameters`, or not at all.
+        corrections: What is added to each of their gradients.
+    """
+
+    parameters: Tensor | None = None
+    buffers: Tensor | None = None
+    corrections: Tensor | None = None
+
+    def select(self, users: Any) -> "Personal":
+        return Personal._make(None if rows is None else rows[users] for rows in self)
 
 
 @dataclass(frozen=True)
@@ -23,6 +41,7 @@ class Schedule:
         keys: Each user's key for this round, for the model's own randomness.
         step: What each batch's gradient does to the parameters.
         shared: What the server has worked out for the local objective.
+        personal: Where each user starts, and their correction.
     """
 
     rows: Indices
@@ -31,6 +50,7 @@ class Schedule:
     keys: Keys
     step: LocalStep
     shared: NDArray[Any] | None = None
+    personal: Personal = Personal()  # noqa: RUF009
 
     @property
     def first_batches(self) -> Indices:

@@ -1,9 +1,10 @@
 """One node's training and scoring of the users that it holds."""
 
+import copy
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from numpy.typing import NDArray
 from fedrobust._util.arrays import ModelState
 from fedrobust._util.devices import to_host
 from fedrobust._util.randomness import Keys, Purpose, generator, round_keys, uniform, user_keys
+from fedrobust._util.specs import parse_spec
+from fedrobust.algorithms.base import Layout, LocalAlgorithm
+from fedrobust.algorithms.catalog import ALGORITHMS
 from fedrobust.data.federation import Federation, Indices
 from fedrobust.data.labels import CLASSIFICATION, MULTILABEL, REGRESSION, SEQUENCE
 from fedrobust.data.scaling import Scaling, Totals, take_totals
@@ -28,13 +32,14 @@ from fedrobust.models.tasks import TASKS
 from fedrobust.objectives.catalog import parse_objective
 from fedrobust.objectives.renyi import Renyi, joint_counts
 from fedrobust.training.augmentation import Augmenter, Transform
+from fedrobust.training.corrupted import Corruptor
 from fedrobust.training.examples import Examples, torch_device
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.paths.base import TrainingPath, Workload
 from fedrobust.training.paths.loop import LoopPath
 from fedrobust.training.paths.select import choose_path
 from fedrobust.training.requests import CohortUpdate, LocalWork, Plan, Scores, Weights
-from fedrobust.training.schedule import Schedule, shuffled_epochs
+from fedrobust.training.schedule import Personal, Schedule, shuffled_epochs
 from fedrobust.training.scoring import score_outputs, with_slices
 
 ROWS_PER_PIECE = 1 << 19
@@ -53,6 +58,9 @@ class TrainerSetup:
     precision: str = "auto"
     metrics: Sequence[Metric] = ()
     transform: Transform | None = None
+    algorithms: Mapping[str, LocalAlgorithm] = field(default_factory=dict)
+    # The federation's arrays, by name, in which some run corrupts examples.
+    corrupted: frozenset[str] = frozenset()
 
     def __getstate__(self) -> tuple[dict[str, Any], list[Hooks]]:
         """Pickling would drop the hooks on gradients, on their way to a Ray worker."""
@@ -92,7 +100,11 @@ class Trainer:
         self.federation, self.setup = federation, setup
         self._keys = user_keys(federation.users)
         model, device = setup.model, torch_device(setup.device == "cuda")
-        self._examples = Examples(federation, device, model.tokens, model.scaling.inputs)
+        copies: Any = {name: getattr(federation, name).copy() for name in setup.corrupted}
+        held = replace(federation, **copies)
+        self._examples = Examples(held, device, model.tokens, model.scaling.inputs)
+        self.device, self.corruptor = device, Corruptor(federation, self._examples, model.loss)
+        self._algorithms: dict[str, LocalAlgorithm] = {}
         self._module, self._loss = model.module, model.loss
         if device.type != "cpu" and constants(model.module):
             self._module, self._loss = copied_with(model.module, model.loss)
@@ -117,6 +129,21 @@ class Trainer:
         self._now = self._plans[plan]
         return self._now.description
 
+    def algorithm(self, text: str) -> LocalAlgorithm:
+        """Return the set-up's of this name, or else a built-in one. No file is ever loaded."""
+        if text not in self._algorithms:
+            given = self.setup.algorithms.get(text)
+            algorithm = copy.deepcopy(given) or parse_spec("algorithm", text, ALGORITHMS).build()
+            algorithm.setup(Layout(self._module))
+            self._algorithms[text] = algorithm
+        return self._algorithms[text]
+
+    def handed_over(self, values: torch.Tensor) -> Any:
+        return self._now.training.handed_over(values)
+
+    def steps(self, users: Indices, example_range: ExampleRange, work: LocalWork) -> Indices:
+        return self._schedule(users, example_range, work).steps
+
     def train(
         self,
         state: ModelState,
@@ -126,6 +153,7 @@ class Trainer:
         work: LocalWork,
         step: LocalStep,
         shared: NDArray[Any] | None = None,
+        personal: Personal | None = None,
     ) -> CohortUpdate:
         now, ahead = self._now, self._ahead
         if now.plan.pooled:
@@ -140,7 +168,7 @@ class Trainer:
             schedule = ahead.schedule.select(np.searchsorted(ahead.users, users))
         else:
             schedule = self._schedule(users, example_range, work)
-        schedule = replace(schedule, step=step, shared=shared)
+        schedule = replace(schedule, step=step, shared=shared, personal=personal or Personal())
         return self._follow(schedule, state, self._keys[users], weights, work)
 
     def look_ahead(self, cohort: Indices, example_range: ExampleRange, work: LocalWork) -> None:
@@ -179,7 +207,7 @@ class Trainer:
         """Return each user's mean of the local objective, such as their loss under attack."""
         loop = self._now.with_objective
         assert loop
-        schedule = self._schedule(users, example_range, work, epochs=1)
+        schedule = self._schedule(users, example_range, work._replace(epochs=1))
         with repeatable_cudnn():
             return loop.objective_values(state, schedule)
 
@@ -273,6 +301,7 @@ class Trainer:
             format_1=setup.model.format_1,
             optimizer=plan.optimizer,
             user_steps=plan.user_steps,
+            is_personal=plan.is_personal,
         )
         scoring, reasons = choose_path(workload)
         training, loop, augmenter = scoring, None, None
@@ -309,20 +338,16 @@ class Trainer:
         drawn = random.choice(pool.rows, self._now.plan.pooled, replace=False)
         return self._schedule_of(drawn, np.array([len(drawn)]), POOL_KEY, work)
 
-    def _schedule(
-        self, users: Indices, example_range: ExampleRange, work: LocalWork, epochs: int = 0
-    ) -> Schedule:
+    def _schedule(self, users: Indices, example_range: ExampleRange, work: LocalWork) -> Schedule:
         rows, sizes = example_range.rows(self.federation, users, self._keys[users])
-        return self._schedule_of(rows, sizes, self._keys[users], work, epochs)
+        return self._schedule_of(rows, sizes, self._keys[users], work)
 
-    def _schedule_of(
-        self, rows: Indices, sizes: Indices, keys: Keys, work: LocalWork, epochs: int = 0
-    ) -> Schedule:
+    def _schedule_of(self, rows: Indices, sizes: Indices, keys: Keys, work: LocalWork) -> Schedule:
         schedule = shuffled_epochs(
             sizes.cumsum() - sizes,
             sizes,
             round_keys(keys, work.seed, work.round),
-            epochs=epochs or self._now.plan.epochs,
+            epochs=work.epochs or self._now.plan.epochs,
             batch_size=self._now.training.batch_size,
             step=LocalStep(0.0),
         )

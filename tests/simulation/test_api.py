@@ -60,6 +60,7 @@ def test_a_deployment_gives_the_simulations_run():
 def test_the_typed_keywords_are_the_options_and_the_settings():
     wanted = {it.name: str(it.type) for it in (*fields(RunOptions), *fields(Settings))}
     del wanted["seed"]
+    wanted |= {"sampler": "Sampler | str", "algorithm": "LocalAlgorithm | str | None"}
     declared = Options.__annotations__.items()
     assert {name: str(getattr(it, "__forward_arg__", it)) for name, it in declared} == wanted
 

@@ -79,7 +79,9 @@ def test_errors_are_those_of_the_predictions_and_a_saved_model_gives_them(name, 
 def test_every_strategy_lowers_the_loss_of_each_task(name):
     work, names = job(name), [*AGGREGATORS, "flower.FedAvg", "local", "central"]
     settings = {"split": "within", "rounds": 3, "users_per_round": 4, "lr": 0.05}
-    outcome = fr.sweep(work.data(), work.model, names, progress=False, **settings)
+    outcome = fr.sweep(
+        work.data(user_groups=work.users % 2), work.model, names, progress=False, **settings
+    )
     assert not outcome.failures
     rows = outcome.results[0].rows("train")
     before = [work.loss(work.model, *work.tensors(rows[work.users[rows] == it])) for it in range(8)]

@@ -14,6 +14,7 @@ from fedrobust.data.federation import (
     Federation,
     Indices,
     group_by_user,
+    groups_of_users,
     numbered_groups,
     numbered_splits,
 )
@@ -52,6 +53,7 @@ class Layout:
     encoding: str | None = None
     sheet: str | int | None = None
     split_column: str | int | None = None
+    group_column: str | int | None = None
     literal: bool = False
 
     def __post_init__(self) -> None:
@@ -96,6 +98,7 @@ class _Roles(NamedTuple):
     targets: list[int]
     sensitive: int | None
     split: int | None
+    group: int | None
     inputs: list[int]
     categorical: set[int]
     kept: set[int]
@@ -106,19 +109,20 @@ def _roles(names: list[str], layout: Layout) -> _Roles:
     def positions(columns: Sequence[str | int]) -> set[int]:
         return {position_of(it, names) for it in columns}
 
-    given = layout.user_column, layout.sensitive, layout.split_column
-    user, sensitive, split = (None if it is None else position_of(it, names) for it in given)
+    given = layout.user_column, layout.sensitive, layout.split_column, layout.group_column
+    user, sensitive, split, group = (None if it is None else position_of(it, names) for it in given)
     targets = list(dict.fromkeys(position_of(it, names) for it in layout.targets))
     if not targets:
         raise InputError(f"say what to predict with --target; its columns are: {listed(names)}")
     if user is not None and user in targets:
         raise InputError(f"column {names[user]!r} cannot be both the user and the target")
-    if split is not None and split in (user, sensitive, *targets):
+    if split is not None and split in (user, sensitive, group, *targets):
         raise InputError(f"column {names[split]!r} cannot be the split and have another role too")
     kept, ignored = positions(layout.keep), positions(layout.ignore)
     left_out = {user, sensitive, split, *targets} | ignored
     if both := kept & left_out:
         raise InputError(f"column {names[min(both)]!r} is in --keep, but cannot be an input too")
+    left_out |= {group} - kept
     inputs = [
         position_of(name, names)  # which refuses a name that two columns have
         for index, name in enumerate(names)
@@ -127,7 +131,9 @@ def _roles(names: list[str], layout: Layout) -> _Roles:
     if not inputs:
         raise InputError("it has no columns besides the user and the target")
     categorical = positions(layout.categorical)
-    return _Roles(user, targets, sensitive, split, inputs, categorical, kept | categorical, ignored)
+    return _Roles(
+        user, targets, sensitive, split, group, inputs, categorical, kept | categorical, ignored
+    )
 
 
 def _federation(
@@ -195,6 +201,10 @@ def _federation(
         notices.print(f"Left out {left_out:,} rows whose target is not a number", style="yellow")
     typed: NDArray[Any] = labels[rows].astype(LABEL_TYPES[task])
     data = Federation(features, typed, ids[present], offsets, name, schema, groups, splits)
+    if roles.group is not None:
+        column = table[roles.group]
+        by_row = np.array(column.words)[column.codes[rows]]
+        data = replace(data, user_groups=groups_of_users(by_row, data.users, offsets))
     return replace(data, given_rows=np.flatnonzero(usable)[rows])
 
 
@@ -202,7 +212,7 @@ def _usable_rows(
     cells: Cells, roles: _Roles, ends: Indices, literal: bool
 ) -> tuple[dict[int, Values], NDArray[np.bool_]]:
     """Return the columns in use by position, with only the rows that are examples, and those."""
-    used = {roles.user, roles.sensitive, roles.split, *roles.targets, *roles.inputs}
+    used = {roles.user, roles.sensitive, roles.split, roles.group, *roles.targets, *roles.inputs}
 
     def columns(kept: NDArray[np.bool_] | None) -> dict[int, Values]:
         named = enumerate(zip(cells.names, cells.columns, strict=True))
@@ -250,6 +260,8 @@ def _others(
     reasons |= dict.fromkeys(roles.ignored, "left out by --ignore")
     if roles.sensitive is not None:
         reasons[roles.sensitive] = "the sensitive attribute, not an input"
+    if roles.group is not None and roles.group not in roles.inputs:
+        reasons[roles.group] = "the user's group (--keep makes it an input too)"
     if roles.user is not None:
         reasons[roles.user] = "the user"
     if roles.split is not None:

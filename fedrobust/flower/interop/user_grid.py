@@ -60,7 +60,7 @@ class UserGrid(SimulatedGrid):
             mu = _config(batch[0]).get("proximal-mu", 0.0)
             trained = self._train(state, users, np.isfinite(losses), mu)
             outcomes = [item if isinstance(item, str) else {key: item} for item in trained]
-            metrics = {"train_loss": losses}
+            metrics = {"train_loss": self._participants.as_reported(losses, split)}
         for index, (message, outcome) in enumerate(zip(batch, outcomes, strict=True)):
             if isinstance(outcome, str):
                 yield refusal(message, outcome)
@@ -77,7 +77,7 @@ class UserGrid(SimulatedGrid):
         dropped = participants.dropped(split, self.round)
         outcomes: list[ArrayRecord | str] = [DROPPED if gone else NOT_FINITE for gone in dropped]
         members = np.flatnonzero(able & ~dropped)
-        changes, failed = participants.train(
+        changes, failed, _ = participants.train(
             state, split.select(members), None, self.round, split, mu
         )
         for member, change, drift in zip(members[~failed], *changes.on_host(), strict=True):

@@ -37,6 +37,7 @@ class Workload:
     """What stays fixed while a path lives, so that it can allocate and compile once.
 
     `user_steps` is about how many local steps the whole run takes, over all users and rounds.
+    If it `is_personal`, schedules may give users starts and corrections of their own.
     """
 
     module: nn.Module
@@ -50,6 +51,7 @@ class Workload:
     format_1: bool = False
     optimizer: str = "sgd"
     user_steps: int = 0
+    is_personal: bool = False
 
 
 class _NoDropout(TorchFunctionMode):

@@ -19,7 +19,7 @@ from fedrobust.training.paths.base import RESIDENT_DEVICES, TrainingPath
 from fedrobust.training.paths.statistics import RunningStatistics
 from fedrobust.training.paths.threads import map_in_order
 from fedrobust.training.requests import CohortUpdate, Weights
-from fedrobust.training.schedule import Schedule
+from fedrobust.training.schedule import Personal, Schedule
 
 # Takes rows and example rates, both (users, batch), and moves that many leading parameter rows.
 Step = Callable[[torch.Tensor, torch.Tensor], None]
@@ -45,6 +45,17 @@ class Workspace(NamedTuple):
     step: Step
     keys: torch.Tensor | None = None
     statistics: torch.Tensor | None = None
+
+
+class Beginning(NamedTuple):
+    """Where a group's users start, packed: the parameters, and any running statistics.
+
+    Each start is one row for all, or a row for each. The proximal term pulls towards `model`.
+    """
+
+    starts: Tensors
+    model: torch.Tensor
+    corrections: torch.Tensor | None
 
 
 class BatchedPath(TrainingPath):
@@ -92,7 +103,12 @@ class BatchedPath(TrainingPath):
 
         def train_group(space: Workspace, group: tuple[slice, list[Moment]]) -> Tensors:
             members, moments = group
-            ends = self.train_users(space, len(order[members]), moments, starts, schedule.step)
+            users = order[members]
+            own = schedule.personal.select(places[members])
+            firsts = self._own_starts(own, sent) or starts
+            corrections = None if own.corrections is None else self._packed_rows(own.corrections)
+            begun = Beginning(firsts, start, corrections)
+            ends = self.train_users(space, len(users), moments, begun, schedule.step)
             changes = [end.sub_(first) for end, first in zip(ends, sent, strict=True)]
             broken = ~reduce(torch.add, (change.sum(dim=1) for change in changes)).isfinite()
             # On a GPU, asking whether there are any would mean waiting for it.
@@ -133,14 +149,16 @@ class BatchedPath(TrainingPath):
         return (list(islice(moments, longest)) for longest in steps[::capacity])
 
     def train_users(
-        self, space: Workspace, users: int, moments: list[Moment], starts: Tensors, step: LocalStep
+        self, space: Workspace, users: int, moments: list[Moment], begun: Beginning, step: LocalStep
     ) -> Tensors:
-        """Return the rows in which a group's users have ended, one table for each of `starts`."""
-        tables = [space.parameters[:users]]
+        """Return the rows in which a group's users have ended, one table for each start."""
+        starts, tables = begun.starts, [space.parameters[:users]]
         self.overwrite(tables[0], starts[0])
         if space.statistics is not None:
             tables.append(space.statistics[:users].copy_(starts[1]))
         memory = [] if step.is_plain else step.init(tables[:1])[0]
+        if begun.corrections is not None:
+            memory[-1] = begun.corrections
         for rows, rates, *keys in moments:
             if space.keys is not None:
                 space.keys[: len(rows)] = keys[0]
@@ -149,7 +167,7 @@ class BatchedPath(TrainingPath):
                 continue
             with self.descents(space, rows, rates) as (parameters, descents):
                 theirs = [part[: len(rows)] for part in memory]
-                step.finish([parameters], [descents], starts[:1], [theirs])
+                step.finish([parameters], [descents], [begun.model], [theirs])
         return tables
 
     @contextmanager
@@ -166,6 +184,17 @@ class BatchedPath(TrainingPath):
         space.step(rows, rates)
         yield before, torch.sub(before, parameters, out=parameters)
         self.overwrite(parameters, before)
+
+    def _own_starts(self, own: Personal, sent: Tensors) -> Tensors:
+        if own.parameters is None or own.buffers is None:
+            return []
+        starts = [self._packed_rows(own.parameters).add_(sent[0])]
+        if self.statistics:
+            starts.append(self.statistics.as_held(sent[1] + self.statistics.among(own.buffers)))
+        return starts
+
+    def _packed_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        return torch.stack([self.pack(row) for row in rows])
 
     def _unpacked(self, changes: Tensors) -> Tensors:
         buffers = [self.statistics.as_all_buffers(changes[1])] if self.statistics else []

@@ -19,12 +19,12 @@ from fedrobust._util.terminal import notices
 from fedrobust.data.federation import Indices, deal_by_size
 from fedrobust.models.constants import Constant
 from fedrobust.models.state import buffers, flatten, trainable, write_state
-from fedrobust.training.local_step import LocalStep, Memory, Tensors, forget
+from fedrobust.training.local_step import LocalStep, Memory, Tensors, forget, set_correction
 from fedrobust.training.paths.base import TrainingPath, UnsupportedError, Workload
 from fedrobust.training.paths.cuda_graphs import GraphStream
-from fedrobust.training.paths.loop import LoopPath, buffer_changes
+from fedrobust.training.paths.loop import LoopPath, buffer_changes, shift
 from fedrobust.training.requests import CohortUpdate, Weights
-from fedrobust.training.schedule import Schedule
+from fedrobust.training.schedule import Personal, Schedule
 
 # A card runs no more streams than this side by side.
 MAX_LANES = 32
@@ -83,12 +83,16 @@ class Lane(LoopPath):
         return replay
 
     def queue_user(
-        self, rows: torch.Tensor, counts: Indices, key: int, step: LocalStep
+        self, rows: torch.Tensor, counts: Indices, key: int, step: LocalStep, own: Personal
     ) -> Iterator[None]:
         """Give the stream one graph at a time, so that the caller can feed all lanes in turn."""
         step = step._replace(lr=1.0)
         self.stream.seed(key)
         self.graphs["begin", step]()
+        if own.parameters is not None and own.buffers is not None:
+            shift(self.module, own.parameters, self._sent_buffers + own.buffers)
+        if own.corrections is not None:
+            set_correction(self._memories[step], own.corrections)
         for index, count in enumerate(counts.tolist()):
             if index % STEPS_PER_LOAD == 0:
                 loaded = rows[index : index + STEPS_PER_LOAD]
@@ -216,9 +220,8 @@ class LanesPath(TrainingPath):
 
         def queue(lane: Lane, members: Indices) -> Iterator[None]:
             for member, user in zip(members, users[members], strict=True):
-                yield from lane.queue_user(
-                    rows[user], counts[user], int(schedule.keys[user]), schedule.step
-                )
+                key, own = int(schedule.keys[user]), schedule.personal.select(user)
+                yield from lane.queue_user(rows[user], counts[user], key, schedule.step, own)
                 for table, part in zip(changes, lane.change, strict=True):
                     table[member] = part
 

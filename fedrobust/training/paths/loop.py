@@ -18,8 +18,8 @@ from fedrobust.models.behaviour import attributes, same
 from fedrobust.models.constants import checksums
 from fedrobust.models.copying import copied
 from fedrobust.models.loss import with_batch_axis
-from fedrobust.models.state import buffers, flatten, trainable, unflatten, write_state
-from fedrobust.training.local_step import LocalStep, Memory, Tensors, forget
+from fedrobust.models.state import buffers, flatten, trainable, unflatten, write_state, write_vector
+from fedrobust.training.local_step import LocalStep, Memory, Tensors, forget, set_correction
 from fedrobust.training.paths.base import BatchNorm, TrainingPath, Workload, own_generator
 from fedrobust.training.requests import CohortUpdate, Weights
 from fedrobust.training.schedule import Schedule
@@ -94,6 +94,11 @@ class LoopPath(TrainingPath):
         failed = np.zeros(users, bool)
         for user, losses in enumerate(self._by_user(schedule)):
             forget(memory)
+            own = schedule.personal.select(user)
+            if own.parameters is not None and own.buffers is not None:
+                shift(self.module, own.parameters, sent_buffers + own.buffers)
+            if own.corrections is not None:
+                set_correction(memory, own.corrections)
             self._take_steps(parameters, starts, memory, losses, schedule.step)
             with torch.no_grad():
                 for parameter, start, part in zip(parameters, starts, moved_parts, strict=True):
@@ -207,7 +212,7 @@ class LoopPath(TrainingPath):
     ) -> None:
         for loss in losses:
             found = self._gradients(loss, parameters)
-            if step.proximal_mu:  # which pulls on every parameter
+            if step.proximal_mu or step.is_corrected:  # which move every parameter
                 found = [
                     torch.zeros_like(p) if g is None else g
                     for p, g in zip(starts, found, strict=True)
@@ -240,6 +245,14 @@ class LoopPath(TrainingPath):
         self.module.zero_grad()
         loss.backward()
         return [parameter.grad for parameter in parameters]
+
+
+@torch.no_grad()
+def shift(module: nn.Module, offset: torch.Tensor, its_buffers: torch.Tensor) -> None:
+    """Take a module from the round's model to a user's own start."""
+    parameters: Tensors = list(trainable(module).values())
+    torch._foreach_add_(parameters, unflatten(offset, parameters))
+    write_vector(buffers(module).values(), its_buffers)
 
 
 def buffer_changes(now: Tensors, before: torch.Tensor) -> torch.Tensor:

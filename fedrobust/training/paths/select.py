@@ -61,6 +61,7 @@ def repays_compiling(workload: Workload) -> bool:
     return (
         workload.user_steps >= STEPS_THAT_REPAY_COMPILING
         and workload.precision != "float32"
+        and not workload.is_personal  # a row's next user would need a start of their own
         and any(isinstance(part, nn.Conv2d) for part in parts)
         and not any(isinstance(part, nn.RNNBase) for part in parts)
     )

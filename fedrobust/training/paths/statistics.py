@@ -33,7 +33,7 @@ class RunningStatistics:
         return self._positions.new_zeros(users, len(self._positions), dtype=torch.float64)
 
     def among(self, all_buffers: Tensor) -> Tensor:
-        return all_buffers[self._positions]
+        return all_buffers[..., self._positions]
 
     def as_held(self, sent: Tensor) -> Tensor:
         """Round the server's averages, in which a counter may be fractional, as a module would."""

@@ -11,7 +11,7 @@ from torch.nn import functional
 from fedrobust.data.federation import Indices
 from fedrobust.training.local_step import LocalStep, Tensors
 from fedrobust.training.paths.base import Workload
-from fedrobust.training.paths.batched import Moment, Workspace, batch_keys, group_size
+from fedrobust.training.paths.batched import Beginning, Moment, Workspace, batch_keys, group_size
 from fedrobust.training.paths.compiled import layout
 from fedrobust.training.paths.compiled.dealing import IDLE, deal
 from fedrobust.training.paths.cuda_graphs import card_memory
@@ -73,8 +73,9 @@ class DealtPath(StackedPath):
             yield list(zip(*columns, *endings, strict=True))
 
     def train_users(
-        self, space: Workspace, users: int, moments: list[Moment], starts: Tensors, step: LocalStep
+        self, space: Workspace, users: int, moments: list[Moment], begun: Beginning, step: LocalStep
     ) -> Tensors:
+        starts = begun.starts
         ends = [it[:users] for it in (space.parameters, space.statistics) if it is not None]
         tables = [self._parameters, self._statistics][: len(starts)]
         for table, start in zip(tables, starts, strict=True):

@@ -1,0 +1,1 @@
+"""User-level differential privacy: its `accounting`, and a private `quantile` of losses."""
