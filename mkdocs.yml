@@ -18,6 +18,10 @@ nav:
       - how-to/python.md
       - how-to/own-aggregator.md
       - how-to/own-model.md
+      - how-to/tasks.md
+      - how-to/robustness.md
+      - how-to/personalisation.md
+      - how-to/privacy.md
       - how-to/long-runs.md
       - how-to/objectives.md
       - how-to/flower.md
@@ -27,12 +31,14 @@ nav:
       - reference/command.md
       - reference/api.md
       - reference/aggregators.md
+      - reference/metrics.md
       - reference/data.md
       - reference/training.md
       - reference/report.md
   - Background:
       - architecture.md
       - results.md
+      - workloads.md
       - experiments.md
       - speed.md
 

@@ -60,7 +60,7 @@ class Trial:
     def network(self) -> nn.Module:
         module = self.initial_model().to(self.device).train(not self.case.evaluation)
         if self.contender.channels_last:
-            module = module.to(memory_format=torch.channels_last)
+            module = module.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
         return module
 
     def autocast(self) -> torch.autocast:

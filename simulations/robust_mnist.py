@@ -44,7 +44,7 @@ def network() -> nn.Module:
     for layer in model:
         if isinstance(layer, nn.Conv2d | nn.Linear):
             nn.init.xavier_normal_(layer.weight)
-    return model.to(memory_format=torch.channels_last)
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
 
 
 def train(objective: Any, x: Tensor, y: Tensor, examples: int, full: bool) -> nn.Module:

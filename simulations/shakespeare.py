@@ -21,10 +21,10 @@ PSEUDO_COUNT = 0.03
 
 def bigram(data: fr.Federation, result: fr.Result) -> dict[str, NDArray[Any]]:
     """Count pairs of characters in a run's training rows, and score each role's test rows."""
-    given = np.arange(len(data.labels)) if data.given_rows is None else data.given_rows
+    rows = np.arange(len(data.labels))
     roles = np.broadcast_to(data.users.repeat(data.sizes)[:, None], data.labels.shape)
     training, test = (
-        np.isin(given, result.rows(split))[:, None] & (data.labels >= 0)  # without the padding
+        np.isin(rows, result.rows(split))[:, None] & (data.labels >= 0)  # without the padding
         for split in ("train", "test")
     )
     counts = np.full((data.vocabulary, data.classes), PSEUDO_COUNT)

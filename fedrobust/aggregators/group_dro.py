@@ -43,11 +43,15 @@ class GroupDRO(LossRule):
         }
 
     def weigh(self, cohort: Cohort) -> Vector:
+        if not self.state:  # outside a run
+            self.setup(Population(cohort.users, cohort.sizes, cohort.groups))
         labels = cohort.users if cohort.groups is None else cohort.groups
         places, shares = (
             np.searchsorted(self.state["groups"], labels),
             cohort.shares(self.weighting),
         )
+        if not np.array_equal(self.state["groups"].take(places, mode="clip"), labels):
+            raise ValueError("a user's group was not known when training began")
         present, members = np.unique(places, return_inverse=True)
         losses = np.bincount(members, shares * cohort.losses) / np.bincount(members, shares)
 

@@ -30,9 +30,9 @@ def fedprox(mu: float = 0.01, weighting: str = "size") -> WithSettings:
     return WithSettings(FedAvg(weighting), {"proximal_mu": mu})
 
 
-def drfa(step_size: float = 0.1) -> WithSettings:
+def drfa(step_size: float = 0.1, weighting: str = "equal") -> WithSettings:
     """Minimise the worst user's loss by drawing such users more often. Short for `sampler=`."""
-    return WithSettings(FedAvg("equal"), {"sampler": f"drfa:step_size={step_size}"})
+    return WithSettings(FedAvg(weighting), {"sampler": f"drfa:step_size={step_size}"})
 
 
 AGGREGATORS: dict[str, Callable[..., Aggregator | WithSettings]] = {

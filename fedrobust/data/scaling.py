@@ -102,6 +102,8 @@ def fit_scaling(kind: ScalingKind, shape: tuple[int, ...], parts: Sequence[Total
         return Scaling.of(np.ones(shape), np.zeros(shape))
     moments, size = _Moments.of(parts), math.prod(shape)
     features = _Moments._make(moment[:size] for moment in moments)
+    factor: NDArray[Any]
+    offset: NDArray[Any]
     if kind.mean:
         factor, offset, _ = public_scaling(kind, shape)
     elif kind.inputs == PIXELS:

@@ -124,7 +124,7 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
             local = AlgorithmInputs(*_algorithm(trainer, message, context), means)
         transform = UpdateTransform(_array(message, "users", "scales"))
         if limits := message.content.get("updates"):
-            transform = transform._replace(**limits)  # type: ignore[arg-type]
+            transform = transform._replace(**limits)
         weights = _array(message, "users", "weights")
         update, kept = train_cohort(trainer, assignment, weights, transform, local)
         if "next" in message.content:

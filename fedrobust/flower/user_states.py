@@ -93,7 +93,8 @@ def states_on_node(message: Message, context: Context, users: Indices) -> KeptSt
     shelf = message.content["algorithm"]["shelf"]
     if not shelf:
         return states_in(message.content.array_records["kept"], len(users))
-    records = (context.state.array_records.get(f"{shelf!s}/{user}", {}) for user in users)
+    held: Mapping[str, Any] = context.state.array_records
+    records = (held.get(f"{shelf!s}/{user}", {}) for user in users)
     return [{name: array.numpy() for name, array in record.items()} for record in records]
 
 

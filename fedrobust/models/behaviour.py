@@ -165,10 +165,16 @@ class _Trial:
         changed_attributes = start.changed_attributes(trained)
         unsaved = [name for name in changed if name not in module.state_dict()]
         self._require_no_hidden_state([*changed_attributes, *unsaved])
+        module.eval()
+        switched = trained._replace(attributes=attributes(module))
         evaluated = self._evaluated(trained)
+        module.train()
+        # An attribute may follow the mode, as long as it comes back.
+        switched_back = trained._replace(attributes=attributes(module))
 
         parameters = [name for name in changed if name in start.parameters]
-        in_evaluation = trained.changed_tensors(evaluated) + trained.changed_attributes(evaluated)
+        in_evaluation = trained.changed_tensors(evaluated) + switched.changed_attributes(evaluated)
+        in_evaluation += trained.changed_attributes(switched_back)
         reasons = [
             *(f"the model changes {name} as it trains" for name in parameters + changed_attributes),
             *(f"the model changes {name} in evaluation" for name in in_evaluation),
@@ -220,7 +226,6 @@ class _Trial:
     def _evaluated(self, trained: _Snapshot) -> _Snapshot:
         """A score must depend on the model and the example alone, or nobody could reproduce it."""
         module, inputs = self._module, self._inputs
-        module.eval()
         outputs = [_outputs(module, inputs) for _ in range(PASSES + 1)]
         evaluated = _Snapshot.of(module)
         trained.require_same_tensors(evaluated)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,9 @@ from fedrobust.settings import DEVICES, Settings
 MIN_EXAMPLES_FOR_RAY = 200_000
 MIN_EXAMPLES_A_ROUND_FOR_RAY = 2_500
 SMALLEST_ROUND_FOR_RAY = 200_000_000  # examples times parameters
+# A few examples are enough if each takes the parameters through many positions.
+HEAVY_ROUND, HEAVY_JOB = 1e9, 2e11  # examples times parameters times positions
+PIXELS_PER_POSITION = 16
 MIN_EXAMPLES_FOR_WHOLE_RUNS = 1_000_000
 USERS_PER_WORKER = 3
 # A card idles while a run's server works, so a long sweep of a small model shares it.
@@ -63,7 +66,10 @@ class Placement:
 
 
 class JobSize(NamedTuple):
-    """How much work there is. Examples count once for each pass over them."""
+    """How much work there is. Examples count once for each pass over them.
+
+    `positions` is about how often an example uses each parameter, or 0 where that is not known.
+    """
 
     users_per_round: int
     examples_per_round: float
@@ -71,6 +77,7 @@ class JobSize(NamedTuple):
     parameters: int
     runs: int = 1
     data_bytes: int = 0
+    positions: int = 0
 
     @classmethod
     def of(cls, sizes: NDArray[np.int64], module: nn.Module, runs: Sequence[Settings]) -> "JobSize":
@@ -83,6 +90,22 @@ class JobSize(NamedTuple):
             examples_in_all=in_all * sizes.mean() + len(runs) * sizes.sum(),
             parameters=sum(parameter.numel() for parameter in module.parameters()),
             runs=len(runs),
+        )
+
+    def on(self, features: NDArray[Any], module: nn.Module, tokens: bool) -> "JobSize":
+        """Add what the examples tell. The fused kernels, which take no norms, have threads."""
+        norms = nn.modules.batchnorm._BatchNorm | nn.GroupNorm | nn.LayerNorm
+        positions = features[0].size if tokens else 0
+        if features.ndim == 4 and any(isinstance(part, norms) for part in module.modules()):
+            positions = math.prod(features.shape[2:]) // PIXELS_PER_POSITION
+        return self._replace(data_bytes=features.nbytes, positions=positions)
+
+    @property
+    def is_heavy(self) -> bool:
+        cost = self.parameters * self.positions
+        return (
+            cost * self.examples_per_round >= HEAVY_ROUND
+            and cost * self.examples_in_all >= HEAVY_JOB
         )
 
     @property
@@ -185,6 +208,7 @@ def place(device: str, workers: int | None, job: JobSize, on_cluster: bool = Fal
                 and job.examples_per_round >= MIN_EXAMPLES_A_ROUND_FOR_RAY
                 and job.examples_per_round * job.parameters >= SMALLEST_ROUND_FOR_RAY
             )
+        worthwhile = worthwhile or (not on_gpu and workers > 1 and job.is_heavy)
         workers = max(1, workers) if worthwhile or on_cluster else 0
     elif on_cluster and workers == 0:
         raise InputError("0 workers means in-process, which leaves the Ray cluster unused")

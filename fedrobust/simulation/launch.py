@@ -60,7 +60,7 @@ def launch(
         data, nodes = _load(source, options)
         prepared, runs, setup, shared = _check(data, nodes, model, plan, options, folder)
         size = JobSize.of(prepared.data.sizes, prepared.module, [run.settings for run in runs])
-        size = size._replace(data_bytes=prepared.data.features.nbytes)
+        size = size.on(prepared.data.features, prepared.module, prepared.match.tokens)
         # Callbacks run in this process, so they rule out giving each worker a run of its own.
         size = size._replace(runs=1) if callbacks else size
         workers = 0 if nodes else options.workers

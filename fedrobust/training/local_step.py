@@ -63,10 +63,12 @@ class LocalStep(NamedTuple):
             for part in descents:
                 part.mul_(factors.view(_one_per_user(part)))
         is_decoupled = self.optimizer == "adamw"
-        if pull := (0 if is_decoupled else self.weight_decay) + self.proximal_mu:
-            torch._foreach_add_(descents, parameters, alpha=self.lr * pull)
+        if self.weight_decay and not is_decoupled:
+            torch._foreach_add_(descents, parameters, alpha=self.lr * self.weight_decay)
         if self.proximal_mu:
-            torch._foreach_sub_(descents, starts, alpha=self.lr * self.proximal_mu)
+            # The difference first: Adam would magnify rounding on a weight that has not moved.
+            distances = torch._foreach_sub(parameters, starts)
+            torch._foreach_add_(descents, distances, alpha=self.lr * self.proximal_mu)
         if self.is_corrected:
             torch._foreach_add_(descents, [kept[-1] for kept in memory], alpha=self.lr)
         if self.optimizer != "sgd":

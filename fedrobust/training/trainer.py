@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -303,15 +303,19 @@ class Trainer:
             user_steps=plan.user_steps,
             is_personal=plan.is_personal,
         )
-        scoring, reasons = choose_path(workload)
-        training, loop, augmenter = scoring, None, None
-        if plan.objective:
-            workload = replace(workload, objective=parse_objective(plan.objective))
-            training, reasons = choose_path(workload)
-            loop = training if isinstance(training, LoopPath) else LoopPath(workload)
+        objective, loop, augmenter = parse_objective(plan.objective), None, None
         if plan.augment or plan.crop or plan.flip or setup.transform:
             augmenter = Augmenter(self._examples, largest * plan.epochs, setup.transform)
-            training = type(training)(replace(workload, examples=augmenter.staged))
+        # A path that only scores is not worth compiling.
+        only_scores = objective or augmenter
+        scoring, reasons = choose_path(replace(workload, user_steps=0) if only_scores else workload)
+        training, workload = scoring, replace(workload, objective=objective)
+        if only_scores:
+            examples = augmenter.staged if augmenter else self._examples
+            training, reasons = choose_path(replace(workload, examples=examples))
+        if objective:
+            is_loop = isinstance(training, LoopPath) and not augmenter
+            loop = cast(LoopPath, training) if is_loop else LoopPath(workload)
         description = "; ".join([f"{training.name}, {training.precision}", *reasons])
         return _Prepared(plan, description, scoring, training, augmenter, loop)
 

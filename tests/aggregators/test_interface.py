@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -120,7 +122,7 @@ def test_state_made_in_the_constructor_is_reset_for_each_run():
 @pytest.mark.parametrize("name", AGGREGATORS)
 def test_every_built_in_trains_batchnorm_and_dropout_under_server_adam(name):
     torch.manual_seed(0)
-    data = random_federation([20] * 8)
+    data = replace(random_federation([20] * 8), user_groups=np.array(["a", "b"] * 4))
     model = nn.Sequential(nn.BatchNorm1d(6, momentum=1.0), nn.Dropout(0.1), nn.Linear(6, 3))
     options = {"batch_size": 20, "server_optimizer": "adam", "server_lr": 0.1, "rounds": 15}
     rounds = []

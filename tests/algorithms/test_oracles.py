@@ -57,7 +57,7 @@ def network(norm=False):
 def use_path(name, monkeypatch):
     monkeypatch.setattr(select, "_candidates", lambda _: (PATHS[name], []))
     monkeypatch.setattr(local_users, "BYTES_PER_TABLE", {"cpu": 600})
-    monkeypatch.setattr(VmappedPath, "_users_on_cpu", lambda *_: 2)
+    monkeypatch.setattr(VmappedPath, "_users_in_a_group", lambda *_: 2)
     monkeypatch.setattr("fedrobust.training.paths.lanes.MAX_LANES", 1)
     monkeypatch.setattr(LanesPath, "stream_type", TracedStream)
 

@@ -107,6 +107,7 @@ def test_an_unwrapped_transformer_with_lora_trains_as_in_a_plain_loop(tmp_path):
     data = fr.Federation.from_arrays(x, y, users)
     result = quietly(data, model, users_per_round=1, out=tmp_path, **options)
 
+    assert "the model changes" not in result.summary["training_path"]
     wanted, rows = copy.deepcopy(model), result.rows("train")
     optimizer = torch.optim.AdamW(wanted.parameters(), 0.01, weight_decay=0)
     batch = {name: torch.from_numpy(it[rows]) for name, it in (x | {"labels": y}).items()}

@@ -24,6 +24,8 @@ def test_gpu_shares_fit_every_worker_and_spread_them_evenly(workers, gpus):
         (8, {"examples_in_all": 10_000}, 0),
         (8, {"examples_per_round": 2000}, 0),
         (8, {"parameters": 100}, 0),
+        (8, {"examples_per_round": 500, "examples_in_all": 5e4, "positions": 80}, 8),
+        (8, {"examples_per_round": 500, "examples_in_all": 5e3, "positions": 80}, 0),
         (8, {"parameters": 100, "runs": 20}, 8),
         (8, {"examples_in_all": 10_000, "runs": 20}, 0),
     ],

@@ -196,7 +196,8 @@ def _federation(
             goal = f"target from column {targets[0].name} ({examples})"
         else:
             goal = f"targets from columns {listed([it.name for it in targets])} ({task})"
-        notices.print(f"Users from {origin} ({', '.join(ids[present][:3])}); {goal}")
+        named = ", ".join(ids[present][:3]) + (", ..." if len(present) > 3 else "")
+        notices.print(f"Users from {origin} ({named}); {goal}")
     if left_out := len(labels) - len(rows):
         notices.print(f"Left out {left_out:,} rows whose target is not a number", style="yellow")
     typed: NDArray[Any] = labels[rows].astype(LABEL_TYPES[task])

@@ -10,7 +10,6 @@ from fedrobust.training.local_step import LocalStep
 from fedrobust.training.paths.base import TrainingPath, UnsupportedError, Workload
 from fedrobust.training.paths.batched import BatchedPath
 from fedrobust.training.paths.loop import LoopPath
-from fedrobust.training.paths.no_dropout import NoInnerDropout
 from fedrobust.training.schedule import shuffled_epochs
 
 # Relative to the size of each tensor's change. Wide enough for a pooling tie or a ReLU that
@@ -42,7 +41,7 @@ def check_against_loop(path: TrainingPath, workload: Workload) -> None:
     reference = LoopPath(path.reference())
 
     def outcomes(trainer: TrainingPath) -> list[torch.Tensor]:
-        with trainer.without_dropout(), NoInnerDropout():
+        with trainer.without_dropout():
             change = trainer.train(state, schedule, weights).change.on_host()
         rows = torch.from_numpy(schedule.rows[0]).to(trainer.device)
         logits = torch.cat([chunk.cpu().clone() for chunk in trainer.logits(state, rows)])

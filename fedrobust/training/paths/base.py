@@ -18,6 +18,7 @@ from fedrobust.models.loss import Loss, with_batch_axis
 from fedrobust.models.state import write_state
 from fedrobust.objectives.base import Objective
 from fedrobust.training.examples import Examples
+from fedrobust.training.paths.no_dropout import NoDropout
 from fedrobust.training.requests import CohortUpdate, Weights
 from fedrobust.training.schedule import Schedule
 
@@ -52,14 +53,6 @@ class Workload:
     optimizer: str = "sgd"
     user_steps: int = 0
     is_personal: bool = False
-
-
-class _NoDropout(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.lstm and not torch.is_tensor(args[1]):
-            args = (*args[:5], 0.0, *args[6:])
-        drops = func in (nn.functional.dropout, nn.functional.dropout2d)
-        return args[0] if drops else func(*args, **kwargs or {})
 
 
 class _LargestTensor(TorchFunctionMode):
@@ -139,7 +132,7 @@ class TrainingPath(ABC):
 
     def without_dropout(self) -> AbstractContextManager[object]:
         """Paths draw their masks differently, so they can only be compared without."""
-        return _NoDropout()
+        return NoDropout()
 
     def autocast(self) -> AbstractContextManager[object]:
         enabled = self.precision == "bf16"

@@ -38,9 +38,10 @@ class LoopPath(TrainingPath):
         self.objective = workload.objective
         self.is_irregular = bool(workload.behaviour and workload.behaviour.irregular)
         self._checksums = checksums(self.module)
-        convolves = any(isinstance(part, nn.Conv2d) for part in self.module.modules())
+        convolutions = [part for part in self.module.modules() if isinstance(part, nn.Conv2d)]
+        is_unsafe = self.device.type == "cpu" and any(map(_breaks_channels_last, convolutions))
         # Another layout would be another copy of the constants.
-        if convolves and not (self.is_irregular or self._checksums):
+        if convolutions and not (self.is_irregular or self._checksums or is_unsafe):
             self._try_channels_last()
 
     def _copy_model(self) -> None:
@@ -53,7 +54,7 @@ class LoopPath(TrainingPath):
         """Convolutions and pooling are faster so, but a model that calls `view` may refuse it."""
         inputs = self.examples.inputs(self.examples.sample(2))
         with suppress(Exception), own_generator(self.device):
-            module = copied(self.module).to(memory_format=torch.channels_last)
+            module = copied(self.module).to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
             module.train()(inputs).sum().backward()
             module.eval()(inputs)
             module.zero_grad()
@@ -260,6 +261,11 @@ def buffer_changes(now: Tensors, before: torch.Tensor) -> torch.Tensor:
     after = flatten(now, torch.float64)
     # A constant buffer may be infinite, as an attention mask is.
     return torch.where(after == before, 0, after - before)
+
+
+def _breaks_channels_last(part: nn.Conv2d) -> bool:
+    """With AVX2, PyTorch's backward pass of such a shortcut writes outside its memory."""
+    return part.kernel_size == (1, 1) and max(part.stride) > 1 and 1 < part.in_channels < 8
 
 
 def _use_running_statistics_for_one_value(part: BatchNorm, inputs: tuple[torch.Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Switches off the dropout that PyTorch applies inside attention and GRU layers."""
+"""Switches dropout off, also inside attention and recurrent layers."""
 
 from typing import Any
 
@@ -11,13 +11,16 @@ _POSITIONS: dict[Any, int] = {
     functional.scaled_dot_product_attention: 4,
     functional.multi_head_attention_forward: 10,
     torch.gru: 5,
+    torch.lstm: 5,
 }
 
 
-class NoInnerDropout(TorchFunctionMode):
+class NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (functional.dropout, functional.dropout2d):
+            return args[0]
         kwargs, position = kwargs or {}, _POSITIONS.get(func)
-        if func is torch.gru and torch.is_tensor(args[2]):  # packed sequences
+        if func in (torch.gru, torch.lstm) and not isinstance(args[3], bool):  # packed sequences
             position = 6
         if position is not None and position < len(args):
             args = (*args[:position], 0.0, *args[position + 1 :])

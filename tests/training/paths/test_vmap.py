@@ -92,10 +92,7 @@ def test_dropout_is_off_for_the_check_and_else_belongs_to_the_user_and_the_round
     ids=lambda step: "+".join(map(str, [step.get("optimizer", "sgd"), *step])),
 )
 @pytest.mark.parametrize("task", ["classification", "multilabel", "regression", "sequence"])
-def test_each_task_and_optimiser_matches_torch_optim(task, step, request):
-    if task == "sequence" and step == {"optimizer": "adamw", **OPTIONS}:
-        reason = "LocalStep's proximal term leaves rounding on unused tokens, which Adam magnifies"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_each_task_and_optimiser_matches_torch_optim(task, step):
     module, data = of_task(task)
     schedule = schedule_for(data, 4, epochs=2, lr=0.02, **step)
     assert_each_user_matches(path_for(InGroupsOfThree, module, data), module, data, schedule, 1e-3)

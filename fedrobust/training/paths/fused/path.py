@@ -56,7 +56,7 @@ class FusedPath(BatchedPath):
         is_likelihood = self._ends_in_log_softmax and _is_plain_nll(self.loss)
         has_classes = self.classes > 1 and not self.examples.labels.is_floating_point()
         if not (has_classes and (self.loss.is_cross_entropy or is_likelihood)):
-            raise UnsupportedError("the loss is not plain cross-entropy")
+            raise UnsupportedError("the loss is not plain cross-entropy over several outputs")
         self.has_dropout = any(layer.dropouts for layer in layers)
         if workload.format_1 and (self.has_dropout or self._ends_in_log_softmax):
             raise UnsupportedError("these runs were begun on another path")

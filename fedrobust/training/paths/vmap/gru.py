@@ -17,7 +17,7 @@ aten = torch.ops.aten
 def gru_layer(x: Tensor, start: Tensor, w_ih: Tensor, w_hh: Tensor, *biases: Tensor) -> Tensor:
     """Return one user's state at each position. This must run under vmap."""
     b_ih, b_hh = biases or [torch.zeros(len(w_hh), device=x.device)] * 2
-    return _PerUser.apply(x, start, w_ih, w_hh, b_ih, b_hh)
+    return _PerUser.apply(x, start, w_ih, w_hh, b_ih, b_hh)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 class _PerUser(torch.autograd.Function):
@@ -25,7 +25,7 @@ class _PerUser(torch.autograd.Function):
 
     @staticmethod
     def forward(*tensors: Tensor) -> Tensor:
-        return _Stacked.apply(*(tensor[None] for tensor in tensors))[0]
+        return _Stacked.apply(*(tensor[None] for tensor in tensors))[0]  # type: ignore[no-untyped-call, unused-ignore]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -38,7 +38,7 @@ class _PerUser(torch.autograd.Function):
             for it, axis in zip(tensors, axes, strict=True)
         )
         with torch.autocast(tensors[0].device.type, enabled=False):
-            return _Stacked.apply(*(it.float() for it in stacked)), 0
+            return _Stacked.apply(*(it.float() for it in stacked)), 0  # type: ignore[no-untyped-call, unused-ignore]
 
 
 class _Stacked(torch.autograd.Function):
