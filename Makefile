@@ -32,6 +32,7 @@ benchmark: .venv/installed-peers
 	$(BIN)/python -m benchmarks.compare --data $(DATA) --suite field --users 20
 	$(BIN)/python -m benchmarks.compare --suite workloads sequences $(ARGS)
 	$(BIN)/python -m benchmarks.aggregators
+	$(BIN)/python -m benchmarks.methods --data $(DATA)
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.scale population
 	$(BIN)/python -m benchmarks.scale parquet --data $(DATA)

@@ -35,5 +35,6 @@ class Progress:
         if failures := int(np.sum(state.history["users_failed"])):
             message = f"{run.name}: left out {failures:,} NaN or infinite losses or updates"
             notices.print(message, style="yellow")
-        if idle := int(np.sum(state.history["users_trained"] == 0)):
+        idle = int(np.sum(state.history["users_trained"] == 0))
+        if idle and not run.settings.is_private:  # whose noise changes the model all the same
             notices.print(f"{run.name}: {idle:,} rounds changed nothing", style="yellow")

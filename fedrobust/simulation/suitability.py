@@ -37,7 +37,8 @@ def check_suitability(prepared: Prepared, runs: list[RunSpec], attacks: Sequence
         _require_images_to_augment(prepared, run.settings)
     if prepared.data.task == SEQUENCE:
         _require_shifted_targets(prepared)
-    if prepared.match.loss.ignored or prepared.data.task == SEQUENCE:
+    has_users = len(prepared.data.users) > 1  # a deployment's stand-in has not
+    if has_users and (prepared.match.loss.ignored or prepared.data.task == SEQUENCE):
         for settings in {run.settings.seed: run.settings for run in runs}.values():
             _require_counted_rows(prepared.data, prepared.match.loss, settings)
     if not prepared.match.format_1:

@@ -102,3 +102,9 @@ def test_renyi_adult(real_adult):
 def test_missing_data_is_one_line(name, capsys):
     assert run(name, "--data", "nowhere") == 2
     assert capsys.readouterr().err.startswith("error: nowhere is not a folder with")
+
+
+def test_private_learns_at_every_budget_and_pays_for_privacy():
+    found = table("private", "--rounds", 15)
+    means = {budget: float(found[budget][0].split(" / ")[0]) for budget in ("3", "10", "none")}
+    assert 0 < means["none"] != means["3"] < 70

@@ -20,6 +20,9 @@ from fedrobust.runtime import placement
 from fedrobust.runtime.actors import ray_workers
 from fedrobust.runtime.local_cluster import local_cluster
 from fedrobust.runtime.workers import answer_all
+from tests.algorithms.test_oracles import MyDitto, assert_matches_textbook
+from tests.models.test_pretrained import with_backbone
+from tests.simulation.test_metrics import assert_equals_scikit_learn, assert_padding_is_left_out
 from tests.support.data import random_federation
 from tests.support.oracles import DEVICE
 from tests.support.processes import wait_until
@@ -71,6 +74,24 @@ def cluster(tmp_path_factory):
 
 @pytest.mark.usefixtures("cluster")
 class TestInACallersSession:
+    def test_metrics_equal_scikit_learns(self):
+        assert_equals_scikit_learn(workers=2)
+        assert_padding_is_left_out(workers=1)
+
+    def test_a_users_own_ditto_matches_its_textbook_form(self):
+        assert_matches_textbook("ditto", MyDitto(), workers=2)
+
+    def test_a_shared_backbone_with_baselines_and_corruption_agrees_with_in_process(self):
+        strategies = ["local", "central", "fedavg:algorithm=scaffold,corrupt=random-labels"]
+        options = {"rounds": 2, "split": "within", "progress": False}
+        here, there = (
+            fr.sweep(random_federation([9] * 6), with_backbone, strategies, workers=it, **options)
+            for it in (0, 1)
+        )
+        assert len(there.results) == 3
+        for ours, theirs in zip(here.results, there.results, strict=True):
+            assert ours.users["loss"] == pytest.approx(theirs.users["loss"], rel=1e-4)
+
     @pytest.mark.parametrize("model", ["mlp", with_dropout])
     def test_ray_agrees_with_in_process_and_is_left_running(self, model):
         on_ray, in_process = (simulate(model, rounds=1, workers=count) for count in (2, 0))
