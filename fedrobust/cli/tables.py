@@ -1,6 +1,7 @@
 """The closing tables."""
 
 import math
+import re
 from pathlib import Path
 
 from rich import box
@@ -13,11 +14,15 @@ from fedrobust.data.split import TEST, TRAIN, VALIDATION
 from fedrobust.results.measures import ERROR, Measure, measure_of, measures_of
 from fedrobust.results.result import Outcome
 from fedrobust.results.rows import (
+    SHARED,
+    Sites,
     Statistics,
     attacks_of,
     by_strategy,
+    corruption_rows,
     fairness_rows,
-    no_better_than_constant,
+    group_rows,
+    notes_of,
     site_rows,
     statistics_rows,
     values_by_strategy,
@@ -38,6 +43,7 @@ def print_outcome(outcome: Outcome, folder: Path) -> None:
     }
     has_few_users = len(users[TEST]) < FEW_USERS
     width = console.width if console.is_terminal else math.inf
+    has_long_names = any("privacy" in it or SHARED in it for it in summaries)
 
     def on(split: str) -> str:
         whose = "unseen users" if split == TEST else "validation users"
@@ -47,20 +53,25 @@ def print_outcome(outcome: Outcome, folder: Path) -> None:
     def over(split: str, measure: Measure, ending: str, *place: str) -> Table:
         found = statistics_rows(runs, measure, len(users[split]), *place)
         table = _statistics(outcome, f"{measure.unit.name} {ending}", found)
-        if UNDEFINED in found.headings:  # this further column would break the strategies' names
-            lines = [[name, *cells] for name, _, cells in found.rows]
-            _widen(table, _widths(["strategy", *found.headings], lines), width)
+        if has_long_names or UNDEFINED in found.headings:
+            _keep_names_whole(table, found, width)
         return table
 
     def tested(measure: Measure) -> list[Table]:
         if has_few_users:
-            return _sites(outcome, f"{measure.unit.name} {on(TEST)}", measure, width)
+            sites = site_rows(runs, values_by_strategy(outcome.results, measure.name), measure)
+            return _by_columns(outcome, f"{measure.unit.name} {on(TEST)}", sites, width)
         return [over(TEST, measure, on(TEST))]
 
     tables = tested(leading)
     if VALIDATION in first.summary:
         validation = over(VALIDATION, leading, on(VALIDATION), VALIDATION)
         tables = [*tables, validation] if has_few_users else [validation, *tables]
+    if (groups := group_rows(runs, leading)).rows:
+        tables += _by_columns(outcome, f"{leading.unit.name} {on(TEST)}, by group", groups, width)
+    if (corrupt := corruption_rows(runs)).rows:
+        tables.append(_statistics(outcome, "corrupt training users", corrupt))
+        _keep_names_whole(tables[-1], corrupt, width)
     for measure in others:
         tables += tested(measure)
     for attack in attacks_of(summaries):
@@ -71,7 +82,7 @@ def print_outcome(outcome: Outcome, folder: Path) -> None:
         tables.append(_statistics(outcome, "fairness on test examples", fairness_rows(runs)))
     for table in tables:
         Console(width=max(console.width, table.min_width or 0)).print(table)
-    for line in no_better_than_constant(runs):
+    for line in notes_of(runs):
         print(line)
     print(f"Wrote {folder}: report.html, histogram.png, summary.json, users.csv and the models")
 
@@ -88,12 +99,9 @@ def _statistics(outcome: Outcome, title: str, found: Statistics) -> Table:
     return table
 
 
-def _sites(outcome: Outcome, title: str, measure: Measure, width: float) -> list[Table]:
-    """Sites by strategies, in as many tables as it takes to fit the terminal."""
-    runs = by_strategy(it.summary for it in outcome.results)
-    head, sites, totals = site_rows(
-        runs, values_by_strategy(outcome.results, measure.name), measure
-    )
+def _by_columns(outcome: Outcome, title: str, found: Sites, width: float) -> list[Table]:
+    """A column for each strategy, in as many tables as it takes to fit the terminal."""
+    head, sites, totals = found
     rows = sites + totals
     widths = _widths(head, rows)
     groups: list[list[int]] = []
@@ -110,11 +118,21 @@ def _sites(outcome: Outcome, title: str, measure: Measure, width: float) -> list
                 Text(head[column]), justify="right" if column else "left", overflow="fold"
             )
         for row in rows:
-            table.add_row(*(Text(row[it]) for it in group), end_section=row is sites[-1])
+            table.add_row(*(_as_text(row[it]) for it in group), end_section=row is sites[-1])
         tables.append(table)
     if failures := [f"{name}: {verdict}" for name, verdict in _failures(outcome)]:
         tables[-1].caption = Text("\n".join([str(tables[-1].caption or ""), *failures]).strip())
     return tables
+
+
+def _as_text(cell: str) -> Text:
+    """A terminal would obey the escape codes in a site's or a group's name."""
+    return Text(re.sub(r"[\x1b\x80-\x9f]", "?", cell))
+
+
+def _keep_names_whole(table: Table, found: Statistics, width: float) -> None:
+    lines = [[name, *cells] for name, _, cells in found.rows]
+    _widen(table, _widths(["strategy", *found.headings], lines), width)
 
 
 def _widths(head: list[str], rows: list[list[str]]) -> list[int]:

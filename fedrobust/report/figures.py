@@ -88,7 +88,7 @@ def tradeoff(study: Study) -> Figure | None:
             marker = MARKERS[index % len(MARKERS)]
             label = name if panel is panels[0] else ""
             panel.errorbar(x.mean(), y.mean(), fmt=marker, label=label, **style)
-            if last := re.fullmatch(r"(.*=)(-?\d*\.?\d+(e-?\d+)?)", name):
+            if last := re.fullmatch(r"(.*=)(-?\d*\.?\d+(e-?\d+)?)( \(ε=.*\))?", name):
                 families[last[1]].append((float(last[2]), x.mean(), y.mean()))
         for points in families.values():
             panel.plot(*np.array(sorted(points)).T[1:], color="0.6", linewidth=0.8, zorder=0)
@@ -145,11 +145,13 @@ def weights(study: Study) -> Figure | None:
         seen = tally["rounds"] > 0
         size, drawn, weight = tally["examples"][seen], tally["rounds"][seen], tally["weight"][seen]
         weight = weight / drawn * drawn.sum() / weight.sum()
-        _dots(panel, size, weight, index)
+        is_corrupt = tally["corrupt"][seen] == 1 if "corrupt" in tally else None
+        _dots(panel, size, weight, index, is_corrupt)
         _log_if_wide(panel, size)
         name_panel(panel, name, index, 84 // min(len(names), 3))
         top = np.sort(weight)[-math.ceil(len(weight) / 10) :].sum() / weight.sum()
-        corner_note(panel, f"top tenth: {top:.0%}")
+        note = f"top tenth: {top:.0%}"
+        corner_note(panel, note if is_corrupt is None else f"{note}\ncrosses: corrupt users")
     return labelled(figure, "examples of a training user", "relative weight")
 
 
@@ -244,12 +246,22 @@ def _with_legend(figure: Figure) -> Figure:
     return figure
 
 
-def _dots(panel: Axes, x: NDArray[Any], y: NDArray[Any], index: int) -> None:
+def _dots(
+    panel: Axes,
+    x: NDArray[Any],
+    y: NDArray[Any],
+    index: int,
+    crossed: NDArray[np.bool_] | None = None,
+) -> None:
     shown = np.random.default_rng(0).permutation(len(x))[:MAX_DOTS]
     few = len(x) < 100
     style: Any = {"alpha": 0.9, "markersize": 7} if few else {"alpha": 0.3, "markersize": 4}
     style["color"] = colour(index)
     panel.plot(x[shown], y[shown], ".", markeredgewidth=0, rasterized=not few, **style)
+    if crossed is not None:
+        shown = shown[crossed[shown]]
+        style |= {"color": "black", "alpha": 0.8, "markeredgewidth": 0.8}
+        panel.plot(x[shown], y[shown], "x", rasterized=not few, **style)
 
 
 def _groups(values: NDArray[Any]) -> list[NDArray[np.bool_]]:

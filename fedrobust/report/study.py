@@ -3,7 +3,7 @@
 import csv
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from fedrobust.metrics.summary import defined_statistics
 from fedrobust.results.checkpoint import require_format
 from fedrobust.results.csv_files import unescaped
 from fedrobust.results.measures import Measure, measures_of, metric_names
-from fedrobust.results.rows import is_baseline
+from fedrobust.results.rows import SHARED, is_baseline, shared_column, shown_name
 from fedrobust.results.units import Unit
 from fedrobust.settings import FEW_USERS
 
@@ -31,7 +31,10 @@ _PUBLIC_IMAGES = ("femnist", "mnist", "fashion-mnist", "generated-glyphs")
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """One run. `users`, `sizes` and each metric's `values` cover its test users."""
+    """One run. `users`, `sizes` and each metric's `values` cover its test users.
+
+    Where `values` are those of personal models, `shared_values` are the shared model's.
+    """
 
     summary: dict[str, Any]
     users: NDArray[np.str_]
@@ -39,11 +42,16 @@ class Record:
     values: Arrays
     history: Arrays
     weights: Arrays
+    shared_values: Arrays
+
+    @property
+    def shared(self) -> "Record":
+        return replace(self, values=self.shared_values)
 
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """`runs` goes by strategy and then by seed. `images` goes by user id.
+    """`runs` goes by a strategy's shown name and then by seed. `images` goes by user id.
 
     `measures` are the metrics that all runs have, with the leading one first.
     """
@@ -57,8 +65,16 @@ class Study:
     @cached_property
     def baseline(self) -> str:
         """FedAvg if it is there, and else the first strategy, or the first federated one."""
+        return self._candidates[0]
+
+    @cached_property
+    def _candidates(self) -> list[str]:
+        """For the baseline. Corrupt, private and personal runs come after plain ones."""
         federated = [name for name in self.runs if not is_baseline(self.summary(name))]
-        return next(iter(self._fedavgs or federated or self.runs))
+        return sorted(
+            self._fedavgs or federated or self.runs,
+            key=lambda name: [key in self.summary(name) for key in ("corrupt", "privacy", SHARED)],
+        )
 
     @cached_property
     def _fedavgs(self) -> list[str]:
@@ -70,11 +86,17 @@ class Study:
         ]
 
     def baseline_for(self, strategy: str) -> str:
-        """Return another FedAvg that has the same settings, or else the baseline."""
+        """Return another FedAvg with the same settings, or else a baseline as corrupt as this.
+
+        That one is itself set against the clean baseline, which shows what the corruption costs.
+        """
         settings = self.summary(strategy)["settings"] | {"seed": 0}
         for name in self._fedavgs:
             if name != strategy and self.summary(name)["settings"] | {"seed": 0} == settings:
                 return name
+        for name in self._candidates:
+            if self.summary(name)["settings"].get("corrupt") == settings.get("corrupt"):
+                return self.baseline if name == strategy else name
         return self.baseline
 
     def summary(self, strategy: str) -> dict[str, Any]:
@@ -157,7 +179,10 @@ def read_study(folders: Sequence[Path]) -> Study:
     models = ", ".join(dict.fromkeys(summary["model"] for summary in summaries.values()))
     facts = summaries[folders[0]] | {"model": models}
     measures = measures_of([run for summary in summaries.values() for run in summary["runs"]])
-    return Study(dict(runs), facts, failures, images, measures)
+    shown = {
+        shown_name(name, (it.summary for it in own.values())): own for name, own in runs.items()
+    }
+    return Study(shown, facts, failures, images, measures)
 
 
 def _rules(folder: Path) -> dict[str, dict[str, Any]]:
@@ -197,15 +222,17 @@ def _records(folder: Path, runs: list[dict[str, Any]]) -> Iterable[Record]:
         strategy, seed, metrics = run["strategy"], run["seed"], metric_names(run)
         if (strategy, seed) not in rows:
             raise InputError(f"{path} has no test users of {strategy}, seed {seed}")
-        if missing := {"user", "examples", *metrics} - set(head):
+        shared = {name: shared_column(name) for name in metrics if SHARED in run}
+        if missing := {"user", "examples", *metrics, *shared.values()} - set(head):
             raise InputError(f"{path} has no column {min(missing)}")
         with reading(path):
             columns = dict(zip(head, zip(*rows[strategy, seed], strict=True), strict=True))
             users, sizes = np.array(columns["user"]), np.array(columns["examples"], int)
             values = {name: _floats(columns[name]) for name in metrics}
+            shared_values = {name: _floats(columns[column]) for name, column in shared.items()}
         history = _numbers(folder / run["folder"] / "history.csv")
         weights = _numbers(folder / run["folder"] / "weights.csv")
-        yield Record(run, users, sizes, values, history, weights)
+        yield Record(run, users, sizes, values, history, weights, shared_values)
 
 
 def _numbers(path: Path) -> Arrays:

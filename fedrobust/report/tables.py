@@ -1,23 +1,30 @@
 """The report's tables as plain text cells, and their export to Markdown and LaTeX."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedrobust.report.differences import paired_difference
-from fedrobust.report.study import Study
+from fedrobust.report.study import Record, Study
 from fedrobust.results.measures import ERROR, Measure, Summary, defined_mean, measure_of
 from fedrobust.results.rows import (
     CONSTANT,
     HEADINGS,
+    SHARED,
     Statistics,
     attacks_of,
     constants,
+    corruption_rows,
     fairness_rows,
+    group_rows,
     is_constant,
     no_better_than_constant,
+    personal_note,
+    privacy_note,
+    shared_name,
     site_rows,
     statistics_rows,
     undefined_note,
@@ -29,6 +36,7 @@ _LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
     "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$",
     "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " ",
+    "ε": r"$\varepsilon$", "δ": r"$\delta$",
 } | {character: "\\" + character for character in "&%$#_{}"}  # fmt: skip
 
 
@@ -72,6 +80,8 @@ def warnings_of(study: Study) -> list[str]:
     for name, summaries in study.summaries.items():
         if caveat := next((it["caveat"] for it in summaries if "caveat" in it), None):
             lines.append(f"{name}: {caveat}")
+    if privacy := privacy_note(study.summaries):
+        lines.append(privacy)
     return lines
 
 
@@ -80,17 +90,16 @@ def leading_tables(study: Study) -> list[Table]:
     leading, *others = study.measures
     tables = [sites_table(study, leading)] if study.has_few_users else []
     tables += [metric_table(study, leading), differences_table(study)]
+    tables += [groups_table(study), corruption_table(study)]
     tables += [(sites_table if study.has_few_users else metric_table)(study, it) for it in others]
     return [table for table in [*tables, *assessment_tables(study)] if table.rows]
 
 
 def sites_table(study: Study, measure: Measure) -> Table:
     values = {
-        name: [
-            dict(zip(run.users.tolist(), run.values[measure.name], strict=True))
-            for run in runs.values()
-        ]
-        for name, runs in study.runs.items()
+        name: [dict(zip(run.users.tolist(), run.values[measure.name], strict=True)) for run in runs]
+        for strategy, own in study.runs.items()
+        for name, runs in _models(strategy, list(own.values())).items()
     }
     note = "With several seeds, the mean and standard deviation over those that tested the site."
     head, sites, totals = site_rows(study.summaries, values, measure)
@@ -105,6 +114,27 @@ def metric_table(study: Study, measure: Measure) -> Table:
     )
     found = statistics_rows(study.summaries, measure, len(study.first.users))
     return _table(f"Test {measure.unit.name}", note + _reading_note(study, measure), found)
+
+
+def groups_table(study: Study) -> Table:
+    head, groups, totals = group_rows(study.summaries, study.leading)
+    note = (
+        "The mean over a group's test users, each counting once. Groups are ranked by their mean "
+        "over the strategies, with the worst last. A strategy's worst group is found seed by seed, "
+        "among all groups."
+    )
+    note += _reading_note(study, study.leading)
+    return Table(f"Test {study.unit.name} by group", note, head, groups + totals if groups else [])
+
+
+def corruption_table(study: Study) -> Table:
+    note = (
+        "Their share of the training users, and of the weight that the rule gave out over all "
+        "rounds, before any clipping or robust mean. The latter is undefined for a strategy that "
+        "does not tell its weights. Strategies that are not listed had no corrupt users, and test "
+        "examples are always clean."
+    )
+    return _table("Corrupt training users", note, corruption_rows(study.summaries))
 
 
 def assessment_tables(study: Study) -> list[Table]:
@@ -133,17 +163,14 @@ def differences_table(study: Study) -> Table:
     for name in study.runs:
         against = study.baseline_for(name)
         pairs = study.pairs(name, against)
-        if name != study.baseline and pairs:
-            cells = [
-                _cell(np.array([study.statistic(it, key) for it in pairs]), study.unit)
-                for key in compared
-            ]
-            before, after = measure.sign * study.paired_scores(pairs)
-            shares = UNDEFINED
-            if len(before):
-                shares = f"{(after < before).mean():.0%} / {(after > before).mean():.0%}"
-            label = name if against == study.baseline else f"{name} (from {against})"
-            rows.append([label, str(len(pairs)), *cells, shares])
+        if not pairs:
+            continue
+        for model, runs in _models(name, [ours for _, ours in pairs]).items():
+            if model == study.baseline:
+                continue
+            paired = [(base, ours) for (base, _), ours in zip(pairs, runs, strict=True)]
+            label = model if against == study.baseline else f"{model} (from {against})"
+            rows.append([label, str(len(pairs)), *_differences(study, paired, compared)])
             max_seeds = max(max_seeds, len(pairs))
     note = "One seed cannot tell a difference from luck: run three or more."
     if max_seeds > 1:
@@ -157,7 +184,7 @@ def differences_table(study: Study) -> Table:
     if len(study.measures) > 1:
         title += f": {study.unit.name}"
     head = ["strategy", "seeds", *compared.values(), "users better / worse"]
-    return Table(title, note + _constant_note(study), head, rows)
+    return Table(title, note + _constant_note(study) + _personal_note(study), head, rows)
 
 
 def worst_users(study: Study) -> list[int]:
@@ -173,7 +200,8 @@ def worst_users_table(study: Study) -> Table | None:
     for name in study.runs:
         for base, run in study.pairs(name):
             if base is first:
-                rows.append([name, *(study.unit(it) for it in study.scores(run)[worst])])
+                for model, (scored,) in _models(name, [run]).items():
+                    rows.append([model, *(study.unit(it) for it in study.scores(scored)[worst])])
     if _constant_scores(study) and (
         by_site := study.leading.of_constant(first.summary["constant"])
     ):
@@ -181,6 +209,26 @@ def worst_users_table(study: Study) -> Table | None:
     note = f"The test users whom {study.baseline} serves worst in seed {first.summary['seed']}."
     title = f"The worst-served users: {study.unit.name}"
     return Table(title, note + _constant_note(study), ["user", *first.users[worst].tolist()], rows)
+
+
+def _models(name: str, runs: list[Record]) -> dict[str, list[Record]]:
+    """Return a strategy's runs, and its shared model's too if those have personal models."""
+    if SHARED not in runs[0].summary:
+        return {name: runs}
+    return {name: runs, shared_name(name): [run.shared for run in runs]}
+
+
+def _differences(
+    study: Study, pairs: list[tuple[Record, Record]], keys: Iterable[str]
+) -> list[str]:
+    """Give a cell for each statistic, and one for the users who are better and worse off."""
+    cells = [
+        _cell(np.array([study.statistic(it, key) for it in pairs]), study.unit) for key in keys
+    ]
+    before, after = study.leading.sign * study.paired_scores(pairs)
+    if not len(before):
+        return [*cells, UNDEFINED]
+    return [*cells, f"{(after < before).mean():.0%} / {(after > before).mean():.0%}"]
 
 
 def _table(title: str, note: str, found: Statistics) -> Table:
@@ -194,7 +242,12 @@ def _reading_note(study: Study, measure: Measure) -> str:
         note = f" {'Higher' if measure.higher_is_better else 'Lower'} is better."
     if undefined_note(study.summaries, measure):
         note += " Users for whom it is undefined are counted, and left out of the statistics."
-    return note
+    return note + _personal_note(study)
+
+
+def _personal_note(study: Study) -> str:
+    note = personal_note(study.summaries)
+    return f" {note}." if note else ""
 
 
 def _constant_scores(study: Study) -> list[Summary]:

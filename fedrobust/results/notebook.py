@@ -20,12 +20,12 @@ from fedrobust.settings import FEW_USERS
 def as_html(results: Sequence[rows.Finished], failures: Sequence[Failure]) -> str:
     summaries = [result.summary for result in results]
     runs, (leading, *others) = rows.by_strategy(summaries), measures_of(summaries)
-    notes = rows.no_better_than_constant(runs)
+    notes = rows.notes_of(runs)
     notes += [f"{strategy}, seed {seed}, failed: {error}" for strategy, seed, error in failures]
     values = rows.values_by_strategy(results, leading.name)
     drawn = {
         name: [np.array(list(run.values())) for run in values[name]]
-        for name in list(values)[:MAX_STRATEGIES_DRAWN]
+        for name in list(runs)[:MAX_STRATEGIES_DRAWN]
     }
     figure = histogram(summaries[0]["dataset"], drawn, leading)
     picture = base64.b64encode(rendered(figure, "png")).decode()
@@ -33,6 +33,7 @@ def as_html(results: Sequence[rows.Finished], failures: Sequence[Failure]) -> st
     return "\n".join(
         [
             *_table(results, leading),
+            *_groups_and_corruption(runs, leading, summaries[0]["dataset"]),
             *(f"<p>{escape(note)}</p>" for note in notes),
             f'<img alt="{about} by user" width="720" src="data:image/png;base64,{picture}">',
             *(line for measure in others for line in _table(results, measure)),
@@ -49,7 +50,21 @@ def _table(results: Sequence[rows.Finished], measure: Measure) -> list[str]:
     else:
         headings, found = rows.statistics_rows(runs, measure, users)
         head, lines = ["strategy", *headings], [[name, *cells] for name, _, cells in found]
-    caption = f"{results[0].summary['dataset']}: test {measure.unit.name}"
+    return _html(f"{results[0].summary['dataset']}: test {measure.unit.name}", head, lines)
+
+
+def _groups_and_corruption(runs: rows.Runs, measure: Measure, dataset: str) -> list[str]:
+    html, groups, corrupt = [], rows.group_rows(runs, measure), rows.corruption_rows(runs)
+    if groups.rows:
+        caption = f"{dataset}: test {measure.unit.name} by group"
+        html += _html(caption, groups.head, groups.rows + groups.totals)
+    if corrupt.rows:
+        lines = [[name, *cells] for name, _, cells in corrupt.rows]
+        html += _html(f"{dataset}: corrupt training users", ["strategy", *corrupt.headings], lines)
+    return html
+
+
+def _html(caption: str, head: list[str], lines: list[list[str]]) -> list[str]:
     return [
         f"<table><caption>{escape(caption)}</caption>",
         _row("th", head),

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import ROUND_CEILING, Context
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,8 +12,8 @@ import numpy as np
 from fedrobust._util.arrays import Arrays
 from fedrobust.data.federation import TEST
 from fedrobust.metrics.summary import TOLERANCE, defined_statistics
-from fedrobust.results.measures import STATISTICS, Measure, Summary, measures_of
-from fedrobust.results.units import UNDEFINED, Unit
+from fedrobust.results.measures import STATISTICS, Measure, Summary, defined_mean, measures_of
+from fedrobust.results.units import PERCENT, UNDEFINED, Unit
 from fedrobust.settings import FEW_USERS, SHARED_SETTINGS
 
 HEADINGS = dict(zip(STATISTICS, ("mean", "p10", "p90", "worst 10%"), strict=True))
@@ -22,6 +23,9 @@ FAIRNESS = {
     "parity_violation": ("parity violation", Unit("", 1, ".3f")),
 }
 _FAIRNESS_OF_A_CONSTANT = {"p_percent": 100.0, "parity_violation": 0.0}
+WORST_GROUPS = 20
+# Where a run with personal models keeps the shared model's scores.
+SHARED = "global"
 
 # The summaries of each strategy's runs.
 Runs = Mapping[str, Sequence[Summary]]
@@ -45,27 +49,51 @@ class Statistics(NamedTuple):
 
 
 class Sites(NamedTuple):
-    """Sites by strategies, and then rows that sum them up."""
+    """Sites or groups by strategies, and then rows that sum them up."""
 
     head: list[str]
     rows: list[list[str]]
     totals: list[list[str]]
 
 
+def shown_name(name: str, summaries: Iterable[Summary]) -> str:
+    """Put a private strategy's guarantee beside its name. It holds for each of these runs."""
+    spent = [summary["privacy"] for summary in summaries if "privacy" in summary]
+    if not spent:
+        return name
+    epsilon, delta = (_rounded_up(max(it[key] for it in spent)) for key in ("epsilon", "delta"))
+    return f"{name} (ε={epsilon}, δ={delta})"
+
+
+def shared_name(name: str) -> str:
+    return f"{name}, shared model"
+
+
+def shared_column(metric: str) -> str:
+    return f"{SHARED}_{metric}"
+
+
 def by_strategy(summaries: Iterable[Summary]) -> dict[str, list[Summary]]:
+    """The keys are the names that tables show."""
     runs = defaultdict(list)
     for summary in summaries:
         runs[summary["strategy"]].append(summary)
-    return dict(runs)
+    return {shown_name(name, own): own for name, own in runs.items()}
 
 
 def values_by_strategy(results: Iterable[Finished], metric: str) -> ByUser:
-    found = defaultdict(list)
+    """A strategy with personal models is followed by its shared model."""
+    runs, found = defaultdict(list), {}
     for result in results:
-        tested = result.users["split"] == TEST
-        users, values = result.users["user"][tested], result.users[metric][tested]
-        found[result.summary["strategy"]].append(dict(zip(map(str, users), values, strict=True)))
-    return dict(found)
+        runs[result.summary["strategy"]].append(result)
+    for strategy, own in runs.items():
+        name = shown_name(strategy, (it.summary for it in own))
+        found[name] = [_by_test_user(it.users, metric) for it in own]
+        if SHARED in own[0].summary:
+            found[shared_name(name)] = [
+                _by_test_user(it.users, shared_column(metric)) for it in own
+            ]
+    return found
 
 
 def attacks_of(summaries: Iterable[Summary]) -> list[str]:
@@ -89,7 +117,9 @@ def headline(summary: Summary) -> str:
         return f"{measure.name} {UNDEFINED}"
     mean, tail = found["mean"], found[measure.tail]
     text = f"mean {measure.name} {mean:{style}}, {measure.tail} {tail:{style}}"
-    return f"{text}, {UNDEFINED} for {found[UNDEFINED]:,}" if found.get(UNDEFINED) else text
+    if found.get(UNDEFINED):
+        text += f", {UNDEFINED} for {found[UNDEFINED]:,}"
+    return shown_name(text, [summary])
 
 
 def constants(runs: Runs) -> dict[str, list[Summary]]:
@@ -105,7 +135,10 @@ def constants(runs: Runs) -> dict[str, list[Summary]]:
             if is_constant(summary):
                 shown.add(split)
             elif summary.get("constant"):
-                splits.setdefault(split, (name, {}))[1][summary["seed"]] = summary["constant"]
+                _, seeds = splits.setdefault(split, (name, {}))
+                # A corrupt run's constant may have been fitted to wrong labels.
+                if summary["seed"] not in seeds or "corrupt" not in summary:
+                    seeds[summary["seed"]] = summary["constant"]
     return {
         CONSTANT if len(splits) == 1 else f"{CONSTANT} (split as {name})": list(seeds.values())
         for split, (name, seeds) in splits.items()
@@ -119,7 +152,7 @@ def statistics_rows(runs: Runs, measure: Measure, users: int, *place: str) -> St
     The statistics are those at `place` in a summary, such as `("attacks", "fgsm")`.
     """
     found = {}
-    for name, summaries, constant in _with_constants(runs):
+    for name, summaries, constant in _all_scores(runs):
         unmoved = constant and place[:1] == ("attacks",)  # no attack moves a constant
         each = map(measure.statistics, summaries if unmoved else _at(place, summaries))
         if seeds := [it for it in each if it]:
@@ -139,7 +172,7 @@ def statistics_rows(runs: Runs, measure: Measure, users: int, *place: str) -> St
 
 def fairness_rows(runs: Runs) -> Statistics:
     table = Statistics([heading for heading, _ in FAIRNESS.values()], [])
-    for name, summaries, constant in _with_constants(runs):
+    for name, summaries, constant in _all_scores(runs):
         seeds = (
             [_FAIRNESS_OF_A_CONSTANT] * len(summaries) if constant else _at(["fairness"], summaries)
         )
@@ -155,10 +188,8 @@ def site_rows(runs: Runs, values: ByUser, measure: Measure) -> Sites:
     for name, scores in constants(runs).items():
         if by_seed := [it for it in map(measure.of_constant, scores) if it]:
             columns[name] = by_seed
-    rows = []
-    for site in dict.fromkeys(site for seeds in columns.values() for run in seeds for site in run):
-        found = ([run[site] for run in seeds if site in run] for seeds in columns.values())
-        rows.append([site, *(unit.spread(it) if it else "" for it in found)])
+    sites = dict.fromkeys(site for seeds in columns.values() for run in seeds for site in run)
+    rows = [[site, *_cells_for(site, columns, unit)] for site in sites]
     arrays = [[np.array(list(run.values())) for run in seeds] for seeds in columns.values()]
     overall = [[defined_statistics(run, measure.higher_is_better) for run in it] for it in arrays]
     totals = [
@@ -169,6 +200,76 @@ def site_rows(runs: Runs, values: ByUser, measure: Measure) -> Sites:
     if any(map(any, undefined)):
         totals.append([UNDEFINED, *map(_count, undefined)])
     return Sites(["site", *columns], rows, totals)
+
+
+def group_rows(runs: Runs, measure: Measure) -> Sites:
+    """Give groups' means, with the worst last, and then each strategy's own worst group.
+
+    Groups are ranked by their mean over the strategies. A cell covers the seeds that tested it.
+    """
+    columns: dict[str, list[dict[str, float]]] = {}
+    users: dict[str, list[float]] = defaultdict(list)
+    for name, summaries, _ in _all_scores(runs):
+        for groups in _at(["groups"], summaries):
+            found = {group: measure.statistics({"metrics": it}) for group, it in groups.items()}
+            columns.setdefault(name, []).append({group: it["mean"] for group, it in found.items()})
+            for group, statistics in found.items():
+                users[group].append(statistics["users"])
+
+    def badness(group: str) -> float:
+        means = (run.get(group, math.nan) for name in runs for run in columns.get(name, ()))
+        mean = defined_mean(measure.sign * it for it in means)
+        return -math.inf if math.isnan(mean) else mean
+
+    rows = [
+        [group, _count(users[group]), *_cells_for(group, columns, measure.unit)]
+        for group in sorted(users, key=badness)[-WORST_GROUPS:]
+    ]
+    worst = [_worst_group(seeds, measure) for seeds in columns.values()]
+    totals = [
+        ["worst group", "", *(mean for mean, _ in worst)],
+        ["which is", "", *(name for _, name in worst)],
+    ]
+    heading = "group" if len(rows) == len(users) else f"worst {len(rows)} of {len(users):,} groups"
+    return Sites([heading, "users", *columns], rows, totals)
+
+
+def corruption_rows(runs: Runs) -> Statistics:
+    """Give a row for each strategy that has corrupt users."""
+    table = Statistics(["corruption", "users", "% of users", "% of weight"], [])
+    for name, summaries in runs.items():
+        if seeds := _at(["corrupt"], summaries):
+            shares = (
+                PERCENT.spread([math.nan if it[key] is None else it[key] for it in seeds])
+                for key in ("share_of_users", "share_of_weight")
+            )
+            kind, users = summaries[0]["settings"]["corrupt"], _count([it["users"] for it in seeds])
+            table.rows.append((name, len(seeds), [kind, users, *shares]))
+    return table
+
+
+def personal_note(runs: Runs) -> str:
+    if not any(SHARED in summaries[0] for summaries in runs.values()):
+        return ""
+    return (
+        "Where a strategy also lists its shared model, its own scores are those of personal "
+        "models on their owners' held-out rows, and the shared model is scored on the same rows"
+    )
+
+
+def privacy_note(runs: Runs) -> str:
+    spent = (it for summaries in runs.values() for it in _at(["privacy"], summaries))
+    if all(it["secret_noise"] for it in spent):
+        return ""
+    return "A simulation's seeded noise and per-user scores study privacy, and do not provide it"
+
+
+def notes_of(runs: Runs) -> list[str]:
+    """The lines under a terminal's or a notebook's tables."""
+    return [
+        *no_better_than_constant(runs),
+        *filter(None, [personal_note(runs), privacy_note(runs)]),
+    ]
 
 
 def undefined_note(runs: Runs, measure: Measure) -> str:
@@ -211,10 +312,47 @@ def _with_constant(summary: Summary, measure: Measure) -> tuple[float, float]:
     return measure.statistics(summary)["mean"], constant.get("mean", math.nan)
 
 
-def _with_constants(runs: Runs) -> list[tuple[str, Sequence[Summary], bool]]:
+def _all_scores(runs: Runs) -> list[tuple[str, Sequence[Summary], bool]]:
     """Each row's name and scores, and whether they are those of a constant."""
-    found = [(name, summaries, is_constant(summaries[0])) for name, summaries in runs.items()]
+    found = []
+    for name, summaries in runs.items():
+        found.append((name, summaries, is_constant(summaries[0])))
+        if shared := _at([SHARED], summaries):
+            found.append((shared_name(name), shared, False))
     return found + [(name, scores, True) for name, scores in constants(runs).items()]
+
+
+def _by_test_user(users: Arrays, column: str) -> dict[str, float]:
+    tested = users["split"] == TEST
+    return dict(zip(map(str, users["user"][tested]), users[column][tested], strict=True))
+
+
+def _cells_for(key: str, columns: ByUser, unit: Unit) -> list[str]:
+    found = ([run[key] for run in seeds if key in run] for seeds in columns.values())
+    return [unit.spread(it) if it else "" for it in found]
+
+
+def _worst_group(seeds: Sequence[Mapping[str, float]], measure: Measure) -> tuple[str, str]:
+    """Return the mean of each seed's worst group, and the group that is most often the worst."""
+    means, names = [], Counter[str]()
+    for run in seeds:
+        defined = {group: mean for group, mean in run.items() if not math.isnan(mean)}
+        if not defined:
+            means.append(math.nan)
+            continue
+        worst = (min if measure.higher_is_better else max)(defined, key=defined.__getitem__)
+        means.append(defined[worst])
+        names[worst] += 1
+    if not names:
+        return UNDEFINED, ""
+    name, times = names.most_common(1)[0]
+    often = "" if times == len(seeds) else f" (in {times} of {len(seeds)})"
+    return measure.unit.spread(means), name + often
+
+
+def _rounded_up(value: float) -> str:
+    """To three digits."""
+    return f"{float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(str(value))):g}"
 
 
 def _count(counts: Sequence[float]) -> str:
