@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -74,6 +75,9 @@ def guarded(action: Callable[[], object]) -> int:
         stopped_by = signal.SIGTERM
         raise KeyboardInterrupt
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows has no ε, and may lack the letters of users' names.
+        sys.stdout.reconfigure(errors="backslashreplace")
     previous = signal.signal(signal.SIGTERM, terminate)
     try:
         action()

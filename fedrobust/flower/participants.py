@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from enum import Enum, auto
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,6 +21,7 @@ from fedrobust.data.scaling import NONE, Scaling, Totals, amounts, fit_scaling, 
 from fedrobust.data.split import TRAIN, Split, split_users
 from fedrobust.errors import FedrobustError, InputError
 from fedrobust.flower.answers import read_changes, read_scores
+from fedrobust.flower.instructions import Cohorts, local_step, local_work, plan_for
 from fedrobust.flower.nodes import Nodes, Request
 from fedrobust.flower.references import refer_to
 from fedrobust.flower.user_states import UserStates
@@ -30,21 +30,12 @@ from fedrobust.metrics.catalog import built_in_text, resolve_metrics
 from fedrobust.objectives.catalog import parse_objective
 from fedrobust.objectives.renyi import Renyi
 from fedrobust.settings import SHARED_SETTINGS, Settings
-from fedrobust.training.local_step import LocalStep
-from fedrobust.training.requests import CohortUpdate, LocalWork, Plan, Scores
+from fedrobust.training.requests import CohortUpdate, LocalWork, Scores
 
 MAX_BYTES_OF_UPDATES = 2 << 30
 
 # Runs that are compared share their split, and so their scaling.
 _scalings: WeakKeyDictionary[Nodes, dict[tuple[Any, ...], Scaling]] = WeakKeyDictionary()
-
-
-class Cohorts(Enum):
-    """Who trains: a round's users, everybody alone, or a cohort's worth of all rows."""
-
-    DRAWN = auto()
-    ALONE = auto()
-    POOLED = auto()
 
 
 class Participants:
@@ -79,7 +70,7 @@ class Participants:
         self.scaling = known[key]
         self._algorithm = algorithm
         self.states = algorithm and UserStates(nodes, settings.algorithm or "", algorithm)
-        plan = self._plan = self._plan_for(cohorts)
+        plan = self._plan = plan_for(settings, cohorts, self.training, nodes.sizes, bool(algorithm))
         self._objective = parse_objective(plan.objective)
         self._common: dict[str, Any] = {
             "plan": ConfigRecord(plan._asdict()),
@@ -161,7 +152,7 @@ class Participants:
                 f"this strategy needs each user's update, {size / 2**30:.1f} GiB a round; the "
                 f"limit is {MAX_BYTES_OF_UPDATES >> 30} GiB, so take fewer users per round"
             )
-        work, step = self._local_work(round), self._local_step(round)
+        work, step = local_work(settings, self._plan, round), local_step(settings, round)
         records = self._records(model)
         records["work"] = ConfigRecord(work._asdict())
         step = step._replace(proximal_mu=step.proximal_mu + proximal_mu)
@@ -208,10 +199,12 @@ class Participants:
         wanted = np.concatenate([split.users for split in splits.values()])
         owners = self.training.select(np.isin(self.training.users, wanted))
         # Without the round, so that a model scores the same whenever it is asked.
-        work = self._local_work(0)._replace(stragglers=0.0, epochs=epochs)
+        work = local_work(self.settings, self._plan, 0)._replace(stragglers=0.0, epochs=epochs)
         records = self._records(model) | _metrics_record(metrics)
         records["work"] = ConfigRecord(work._asdict())
-        records["step"] = ConfigRecord(self._local_step(1)._replace(proximal_mu=0.0)._asdict())
+        records["step"] = ConfigRecord(
+            local_step(self.settings, 1)._replace(proximal_mu=0.0)._asdict()
+        )
         records["rounds"] = refer_to(lr=np.array(rates, np.float64))
         records["alone"] = ConfigRecord({"at-start": at_start})
         for name, split in splits.items():
@@ -253,44 +246,6 @@ class Participants:
         if not (self._corruption and self._corruption.kind == kind):
             return None
         return np.where(self.is_corrupt[split.users], self._corruption.strength, 1.0)
-
-    def _plan_for(self, cohorts: Cohorts) -> Plan:
-        settings, training, pooled = self.settings, self.training, cohorts is Cohorts.POOLED
-        cohort = settings.users_per_round or len(training.users)
-        batches = np.ceil(self.nodes.sizes / settings.batch_size).mean() * settings.local_epochs
-        batches = min(batches, settings.max_local_steps or math.inf)
-        return Plan(
-            settings.batch_size,
-            1 if pooled else cohort,
-            settings.local_epochs,
-            settings.augment,
-            settings.objective or "",
-            settings.crop,
-            settings.flip,
-            settings.local_optimizer,
-            user_steps=int(settings.rounds * cohort * batches),
-            pooled=int(training.sizes.sum()) * cohort // len(training.users) if pooled else 0,
-            is_personal=bool(
-                cohorts is Cohorts.ALONE or self._algorithm or settings.finetune_epochs
-            ),
-        )
-
-    def _local_work(self, round: int) -> LocalWork:
-        settings = self.settings
-        users = settings.users_per_round or 1 if self._plan.pooled else 1
-        most_steps = users * (settings.max_local_steps or 0)
-        return LocalWork(settings.seed, round, most_steps, settings.stragglers)
-
-    def _local_step(self, round: int) -> LocalStep:
-        settings = self.settings
-        return LocalStep(
-            settings.lr_at(round),
-            settings.momentum,
-            settings.weight_decay,
-            settings.proximal_mu,
-            settings.clip_norm or 0.0,
-            settings.local_optimizer,
-        )
 
     def _ask_for_scores(
         self,

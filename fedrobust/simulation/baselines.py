@@ -10,8 +10,9 @@ from fedrobust._util.arrays import ModelState
 from fedrobust.aggregators.baselines import Local
 from fedrobust.data.split import TEST
 from fedrobust.flower.constant import score_constant
+from fedrobust.flower.instructions import Cohorts
 from fedrobust.flower.nodes import Nodes
-from fedrobust.flower.participants import Cohorts, Participants
+from fedrobust.flower.participants import Participants
 from fedrobust.metrics.base import Metric
 from fedrobust.models.state import read_state
 from fedrobust.results.checkpoint import Ending, RunState

@@ -17,9 +17,10 @@ from fedrobust.aggregators.baselines import Central
 from fedrobust.data.split import TEST
 from fedrobust.errors import FedrobustError
 from fedrobust.flower.central import CentralServer
+from fedrobust.flower.instructions import Cohorts
 from fedrobust.flower.interop.stock import StockServer
 from fedrobust.flower.nodes import Nodes
-from fedrobust.flower.participants import Cohorts, Participants
+from fedrobust.flower.participants import Participants
 from fedrobust.flower.private_server import PrivateServer
 from fedrobust.flower.server import Server
 from fedrobust.metrics.base import Metric
