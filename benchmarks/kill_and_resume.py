@@ -1,8 +1,9 @@
 """Kills a run with SIGKILL at seeded moments, resumes it, and compares it with an unbroken one.
 
-    python -m benchmarks.kill_and_resume --kills 20
+    python -m benchmarks.kill_and_resume --kills 20 --algorithm scaffold
 
-Every other kill lands while a checkpoint is being written. Exits with 1 if a file differs.
+Every other kill lands while a checkpoint is being written. Flags that are not listed go to
+`fedrobust run`. Exits with 1 if a file differs.
 """
 
 import argparse
@@ -24,7 +25,7 @@ import sys, fedrobust.cli, fedrobust.simulation.scheduler as runner
 runner.SECONDS_BETWEEN_CHECKPOINTS, runner.TRAINING_PER_CHECKPOINT_COST = 0.02, 0
 sys.exit(fedrobust.cli.main())
 """
-FLAGS = ["--model", "mlp", "--strategy", "minmax", "--server-optimizer", "adam", "--lr", "0.05"]
+FLAGS = ["--model", "mlp", "--server-optimizer", "adam", "--lr", "0.05"]
 COMPARED = ("users.csv", "runs/*/model.safetensors", "runs/*/weights.csv")
 
 
@@ -88,11 +89,13 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--data", default="glyphs")
     parser.add_argument("--workers", default="0")
-    given = parser.parse_args()
+    parser.add_argument("--strategy", default="minmax")
+    given, others = parser.parse_known_args()
     flags = ["--data", given.data, "--workers", given.workers, "--users-per-round", "4"]
+    flags += ["--strategy", given.strategy]
     with TemporaryDirectory() as folder:
         different = differences(
-            [*flags, "--rounds", str(50 * given.kills)], given.kills, Path(folder)
+            [*flags, "--rounds", str(50 * given.kills), *others], given.kills, Path(folder)
         )
     print(
         f"DIFFERENT: {different}" if different else f"bit for bit the same: {', '.join(COMPARED)}"

@@ -50,14 +50,13 @@ def errors_at(
 ) -> tuple[float, float]:
     """Return the test users' mean and p90, with the clip that has the best validation p90."""
     clips = [0.03, 0.1, 0.3, 1.0] if flags.full else [0.3]
-    privacy = {"dp_epsilon": [epsilon], "dp_clip": clips} if math.isfinite(epsilon) else {}
+    privacy = {"dp_epsilon": [epsilon], "dp_delta": [1 / USERS["train"][0]], "dp_clip": clips}
     outcome = fr.sweep(
         data,
         "linear",
         [rule],
         seeds=range(3 if flags.full else 1),
-        vary=privacy,
-        dp_delta=1 / USERS["train"][0],
+        vary=privacy if math.isfinite(epsilon) else None,
         rounds=flags.rounds,
         users_per_round=100,
         batch_size=EXAMPLES,

@@ -16,6 +16,7 @@ WITHOUT_FEDERATION: dict[str, Any] = {
     "server_lr_schedule": "constant",
     "sampler": "uniform",
     "algorithm": None,
+    "finetune_epochs": 0,
     "combine": None,
     "clip_updates": None,
     "dp_epsilon": None,

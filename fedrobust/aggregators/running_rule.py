@@ -18,7 +18,7 @@ from fedrobust.aggregators.qfedavg import QFedAvg
 from fedrobust.errors import InputError
 
 _FIRST_STATE, _BEFORE_SETUP = "_state_before_first_run", "_attributes_before_setup"
-_METHODS = ("setup", "weights", "combine", "combine_buffers")
+_METHODS = ("setup", "weights", "combine", "combine_buffers", "sample")
 
 
 class RunningRule:
@@ -91,11 +91,7 @@ class RunningRule:
             return like(combined, changes).reshape(changes.shape[1:])
 
     def unsaveable(self) -> list[str]:
-        """Name what the rule remembers that a checkpoint would lose."""
-        now = attributes_of(self._aggregator)
-        changed = [name for name in now if now[name] != self._attributes.get(name)]
-        state = self._aggregator.state
-        return changed + [f"state[{key!r}]" for key in state if not _is_array(key, state[key])]
+        return unsaveable(self._aggregator, self._attributes)
 
     def save(self) -> dict[str, NDArray[Any]]:
         return {key: np.array(value) for key, value in self._aggregator.state.items()}
@@ -110,11 +106,16 @@ class RunningRule:
             return self._aggregator.caveat()
 
     def _calling(self, method: str, round: int) -> ExitStack:
-        stack = ExitStack()
-        if self._seed is not None:
-            stack.enter_context(seeded_globals(self._seed, round, _METHODS.index(method)))
-        stack.enter_context(wrap_user_errors(f"{self.name}.{method}", round))
-        return stack
+        return calling(self.name, method, round, self._seed)
+
+
+def calling(owner: str, method: str, round: int, seed: int | None) -> ExitStack:
+    """Name a user's method in its errors. With a `seed`, seed the global generators for it."""
+    stack = ExitStack()
+    if seed is not None:
+        stack.enter_context(seeded_globals(seed, round, _METHODS.index(method)))
+    stack.enter_context(wrap_user_errors(f"{owner}.{method}", round))
+    return stack
 
 
 def start_from(aggregator: Aggregator, state: dict[str, Any]) -> None:
@@ -126,6 +127,13 @@ def attributes_of(rule: object) -> dict[str, str]:
     """Fingerprint all that a rule holds outside its `state`."""
     ours = "state", _FIRST_STATE, _BEFORE_SETUP
     return {name: fingerprint(value) for name, value in vars(rule).items() if name not in ours}
+
+
+def unsaveable(rule: Any, first_attributes: dict[str, str]) -> list[str]:
+    """Name what a rule or a sampler remembers that a checkpoint would lose."""
+    now, state = attributes_of(rule), rule.state
+    changed = [name for name in now if now[name] != first_attributes.get(name)]
+    return changed + [f"state[{key!r}]" for key in state if not _is_array(key, state[key])]
 
 
 def parameters_of(rule: object) -> dict[str, str]:

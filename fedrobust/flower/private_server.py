@@ -15,15 +15,15 @@ from fedrobust.aggregators.superquantile import Superquantile
 from fedrobust.flower.participants import Participants
 from fedrobust.flower.server import Evaluate, FinishedRound
 from fedrobust.privacy.accounting import Mechanism
-from fedrobust.privacy.quantile import FIRST_THRESHOLD, next_threshold
+from fedrobust.privacy.quantile import FIRST_THRESHOLD, next_threshold, noisy_share
 from fedrobust.results.checkpoint import ServerState
 
 
 class PrivateServer:
     """DP-FedAvg, or superquantile with a private threshold.
 
-    The model depends on users only through a noisy sum and a noisy count. No weight or divisor
-    depends on the data, so users count equally, and one who fails or drops out adds zero.
+    The model depends on users only through a noisy sum and a noisy count. No weight depends on the
+    data, so users count equally, and one who fails or drops out adds zero.
     """
 
     def __init__(
@@ -56,12 +56,14 @@ class PrivateServer:
         usual_cohort = self._mechanism.rate * len(training.users)
         drawn = members = np.flatnonzero(random.random(len(training.users)) < self._mechanism.rate)
         self.tally["rounds"][drawn] += 1
+        divisor = usual_cohort
         if self._theta < 1:
-            losses = participants.losses(model, training.select(drawn), round)
-            members = drawn[losses >= self._threshold]
-            self._threshold = next_threshold(
-                self._threshold, losses, self._theta, usual_cohort, self._count_noise, random
-            )
+            in_tail = participants.losses(model, training.select(drawn), round) >= self._threshold
+            members = drawn[in_tail]
+            share = noisy_share(in_tail, usual_cohort, self._count_noise, random)
+            self._threshold = next_threshold(self._threshold, share, self._theta, round)
+            # Or the step would be too long whenever the threshold is too low.
+            divisor *= min(max(share, self._theta), 1)
         dropped = participants.dropped(training.select(members), round)
         members = members[~dropped]
         split = training.select(members)
@@ -71,7 +73,6 @@ class PrivateServer:
         noisy = like(self._noise * settings.dp_clip * noise, total.parameters)
         if not failed.all():
             noisy = noisy + total.parameters
-        divisor = self._theta * usual_cohort
         change = ModelState(noisy / divisor, np.zeros(len(model.buffers)))
         decay = settings.decay(settings.server_lr_schedule, round)
         model = step(self._optimizer, model, change, decay) or model

@@ -16,7 +16,7 @@ from fedrobust.aggregators.fedavg import FedAvg
 from fedrobust.aggregators.registry import parse_robust_mean
 from fedrobust.aggregators.running_rule import RunningRule
 from fedrobust.aggregators.running_sampler import RunningSampler
-from fedrobust.aggregators.sampling import Sampler
+from fedrobust.aggregators.sampling import BySize, Poisson, Sampler, Uniform
 from fedrobust.aggregators.server_optimizers import ServerOptimizer
 from fedrobust.aggregators.server_step import combine, step
 from fedrobust.data.federation import Indices
@@ -60,13 +60,13 @@ class Server:
         self._rule = self._combiner = RunningRule(aggregator, self._population, settings.seed)
         if robust_mean := parse_robust_mean(settings.combine):
             self._combiner = RunningRule(robust_mean, self._population)
-        # The weights that users have in every round, if they do not depend on the round.
+        # The weights that users have in every round, if neither the rule nor the sampler adapts.
         self._lasting_weights = None
-        if isinstance(aggregator, FedAvg):
+        if isinstance(aggregator, FedAvg) and isinstance(sampler, Uniform | Poisson | BySize):
             everyone = Cohort(self._population.users, training.sizes, np.empty(0), 0)
             self._lasting_weights = everyone.shares(aggregator.weighting)
         size, sampled = settings.users_per_round or count, saved.sampler if saved else {}
-        self._sampler = RunningSampler(sampler, self._population, size, sampled)
+        self._sampler = RunningSampler(sampler, self._population, size, sampled, settings.seed)
         self._optimizer = ServerOptimizer(
             settings.server_optimizer, settings.server_lr, settings.server_momentum
         )
@@ -145,13 +145,14 @@ class Server:
         states = self._participants.states
         if states and states.are_on_nodes:
             return None
-        if lost := self._rule.unsaveable():
-            notices.print(
-                f"{self._rule.name} cannot be checkpointed, and would start again if resumed: "
-                f"keep {', '.join(lost)} in self.state, as arrays or numbers",
-                style="yellow",
-            )
-            return None
+        for part in (self._rule, self._sampler):
+            if lost := part.unsaveable():
+                notices.print(
+                    f"{part.name} cannot be checkpointed, and would start again if resumed: "
+                    f"keep {', '.join(lost)} in self.state, as arrays or numbers",
+                    style="yellow",
+                )
+                return None
         moments = {name: to_host(moment) for name, moment in self._optimizer.state.items()}
         kept = states.save() if states else {}
         return ServerState(self._rule.save(), moments, self.tally, self._sampler.save(), kept)

@@ -5,24 +5,23 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-FIRST_THRESHOLD = 1.0
-STEP_SIZE = 0.2
+# Low, so that a run begins as FedAvg and wastes no budget on rounds in which nobody trains.
+FIRST_THRESHOLD = 0.01
 # A user adds plus or minus this to the count.
 SENSITIVITY = 0.5
 
 
-def next_threshold(
-    threshold: float,
-    losses: NDArray[np.float64],
-    theta: float,
-    usual_cohort: float,
-    noise: float,
-    random: np.random.Generator,
+def noisy_share(
+    in_tail: NDArray[np.bool_], usual_cohort: float, noise: float, random: np.random.Generator
 ) -> float:
-    """Raise it if more than `theta` of the users are at or above it, and else lower it.
+    """The count is divided by the cohort's usual size, since its real size is private too."""
+    count = np.where(in_tail, SENSITIVITY, -SENSITIVITY).sum()
+    return float(0.5 + (count + noise * SENSITIVITY * random.standard_normal()) / usual_cohort)
 
-    The count is divided by the cohort's usual size, since its real size is private too.
+
+def next_threshold(threshold: float, share: float, theta: float, round: int) -> float:
+    """Raise it if more than `theta` of the users reached it, and else lower it.
+
+    Early steps are long, since the losses' scale is unknown and changes fastest then.
     """
-    count = np.where(losses >= threshold, SENSITIVITY, -SENSITIVITY).sum()
-    share = 0.5 + (count + noise * SENSITIVITY * random.standard_normal()) / usual_cohort
-    return threshold * math.exp(STEP_SIZE * np.clip(share - theta, -1, 1))
+    return threshold * math.exp(np.clip(share / theta - 1, -1, 1) / math.sqrt(round))

@@ -11,12 +11,13 @@ from fedrobust.aggregators.base import Aggregator
 from fedrobust.aggregators.baselines import Central, Local
 from fedrobust.aggregators.fedavg import FedAvg
 from fedrobust.aggregators.group_dro import GroupDRO
+from fedrobust.aggregators.qfedavg import QFedAvg
 from fedrobust.aggregators.superquantile import Superquantile
 from fedrobust.algorithms.base import Layout, has_own, is_personal
 from fedrobust.algorithms.scaffold import Scaffold
-from fedrobust.data.corruption import INPUTS, parse_corruption
+from fedrobust.data.corruption import INPUTS, Corruption, parse_corruption
 from fedrobust.data.federation import Indices
-from fedrobust.data.scaling import TABLE
+from fedrobust.data.scaling import ARRAY, NONE, TABLE
 from fedrobust.data.split import TEST, TRAIN, VALIDATION, split_users
 from fedrobust.errors import InputError
 from fedrobust.flower.nodes import Nodes
@@ -41,23 +42,44 @@ class Setting(NamedTuple):
     options: RunOptions
 
 
-def is_personalised(run: RunSpec) -> bool:
+def _is_personalised(run: RunSpec) -> bool:
     return bool(run.settings.finetune_epochs) or is_personal(run.algorithm)
+
+
+def needs_own_rows(run: RunSpec) -> bool:
+    """Whether users are scored with models of their own, which must have trained on their rows."""
+    return isinstance(run.strategy, Local) or _is_personalised(run)
 
 
 def check_compatibility(run: RunSpec, setting: Setting) -> None:
     _check_strategy(run, setting)
-    if isinstance(run.strategy, Local) or is_personalised(run):
+    if needs_own_rows(run):
         _check_own_models(run, setting)
     if run.algorithm:
         _check_algorithm(run, setting.prepared)
     if corruption := parse_corruption(run.settings.corrupt):
-        if setting.nodes:
-            raise InputError("corrupt is for simulations; a deployment's users are as they are")
-        if corruption.kind == INPUTS and setting.prepared.match.tokens:
-            raise InputError("noisy-inputs cannot be applied to tokens")
+        _check_corruption(corruption, run, setting)
     if run.settings.is_private:
         _check_privacy(run, setting)
+
+
+def _training_users(run: RunSpec, setting: Setting) -> int:
+    return len(split_users(setting.sizes, run.settings, setting.given)[TRAIN].users)
+
+
+def _has_own_combine(run: RunSpec) -> bool:
+    strategy = run.strategy
+    return isinstance(strategy, Aggregator) and type(strategy).combine is not Aggregator.combine
+
+
+def _check_corruption(corruption: Corruption, run: RunSpec, setting: Setting) -> None:
+    if setting.nodes:
+        raise InputError("corrupt is for simulations; a deployment's users are as they are")
+    if corruption.kind == INPUTS and setting.prepared.match.tokens:
+        raise InputError("noisy-inputs cannot be applied to tokens, or to several inputs by name")
+    count = _training_users(run, setting)
+    if corruption.share and not corruption.victims(count, run.settings.seed).any():
+        raise InputError(f"a share of {corruption.share} corrupts none of {count} training users")
 
 
 def _check_strategy(run: RunSpec, setting: Setting) -> None:
@@ -71,10 +93,7 @@ def _check_strategy(run: RunSpec, setting: Setting) -> None:
         run.algorithm or settings.combine or settings.sampler != "uniform"
     ):
         raise InputError(f"{run.label} is Flower's, and takes no algorithm, sampler or combine")
-    has_own_combine = (
-        isinstance(strategy, Aggregator) and type(strategy).combine is not Aggregator.combine
-    )
-    if settings.combine and has_own_combine:
+    if settings.combine and _has_own_combine(run):
         raise InputError(f"{run.label} combines updates in its own way, so it takes no combine")
 
 
@@ -94,7 +113,7 @@ def _check_own_models(run: RunSpec, setting: Setting) -> None:
             "patience and average_last end with another round's model, which the personal models "
             f"of {run.settings.algorithm} would not fit"
         )
-    if is_personalised(run) and (
+    if _is_personalised(run) and (
         setting.options.attacks or setting.prepared.data.groups is not None
     ):
         raise InputError("attacks and fairness are measured on one shared model, not personal ones")
@@ -105,6 +124,12 @@ def _check_algorithm(run: RunSpec, prepared: Prepared) -> None:
     assert algorithm
     if isinstance(algorithm, Scaffold) and (settings.momentum or settings.local_optimizer != "sgd"):
         raise InputError("scaffold reads gradients off plain SGD's steps; drop momentum or Adam")
+    is_robust_mean = _has_own_combine(run) and type(run.strategy) is not QFedAvg
+    if algorithm.averaged and (is_robust_mean or settings.combine or settings.clip_updates):
+        raise InputError(
+            f"{settings.algorithm} steers every user by a plain mean over users, which would undo "
+            "a robust mean or clip_updates"
+        )
     model = torch.cat([torch.from_numpy(it).float() for it in read_state(prepared.module)])
     with wrap_user_errors(f"the algorithm {type(algorithm).__name__}"):
         algorithm.setup(Layout(prepared.match.module))
@@ -114,13 +139,22 @@ def _check_algorithm(run: RunSpec, prepared: Prepared) -> None:
     for name in algorithm.averaged:
         if name not in state or state[name].any():
             raise InputError(f"the averaged entry {name!r} must be in the state, and start at zero")
+    two_users = {name: torch.stack([it, it]) for name, it in state.items()}
+    for method in (algorithm.start, algorithm.personalize):
+        culprit = f"{type(algorithm).__name__}.{method.__name__}"
+        with wrap_user_errors(culprit):
+            models = method(model, two_users)
+        if getattr(models, "shape", None) not in (model.shape, (2, len(model))):
+            raise InputError(f"{culprit} must return one flat model, or a row for each user")
 
 
 def _check_privacy(run: RunSpec, setting: Setting) -> None:
     """All that the server learns must go through the mechanism that is accounted."""
     strategy, settings, match = run.strategy, run.settings, setting.prepared.match
-    is_plain_tail = type(strategy) is Superquantile and strategy == Superquantile(
-        strategy.theta, strategy.weighting, strategy.variant
+    is_plain_tail = type(strategy) is Superquantile and any(
+        strategy
+        == Superquantile(strategy.theta, strategy.weighting, strategy.variant, outliers=off)
+        for off in (None, "none")
     )
     has_statistics = any(isinstance(part, BatchNorm) for part in match.module.modules())
     scaling = setting.nodes.scaling_kind if setting.nodes else match.scaling
@@ -141,11 +175,10 @@ def _check_privacy(run: RunSpec, setting: Setting) -> None:
             has_statistics or (match.behaviour and match.behaviour.changes_buffers)
         ),
         "a scaling that is fitted to the data; scale it yourself, and pass scaling='none'": (
-            scaling.inputs == TABLE or setting.options.scaling == "standard"
+            scaling.inputs in (TABLE, ARRAY) or scaling.target != NONE
         ),
     }
     for what, is_there in unaccounted.items():
         if is_there:
             raise InputError(f"the privacy budget would not cover {what}")
-    training = split_users(setting.sizes, settings, setting.given)[TRAIN]
-    Mechanism.of(settings, len(training.users))
+    Mechanism.of(settings, _training_users(run, setting))

@@ -115,7 +115,9 @@ def _statistics(participants: Participants, split: str, scores: Scores) -> dict[
     return statistics
 
 
-def _constant(participants: Participants, splits: list[str]) -> dict[str, Any]:
+def _constant(participants: Participants, splits: list[str]) -> dict[str, Any] | None:
+    if participants.settings.is_private:  # it would take exact counts of the training labels
+        return None
     answer, scores = score_constant(participants, splits)
     nodes, tested = participants.nodes, participants.splits[TEST].users
     summary = {"prediction": prediction_of(answer, nodes.task)}

@@ -31,7 +31,7 @@ from fedrobust.runtime.placement import JobSize, require_device
 from fedrobust.runtime.start import placed
 from fedrobust.simulation import format1
 from fedrobust.simulation.assessment import Assessment
-from fedrobust.simulation.compatibility import Setting, check_compatibility, is_personalised
+from fedrobust.simulation.compatibility import Setting, check_compatibility, needs_own_rows
 from fedrobust.simulation.options import RunOptions
 from fedrobust.simulation.plan import Plan, RunSpec
 from fedrobust.simulation.prepare import Prepared, prepare
@@ -155,7 +155,7 @@ def _check(
     if old:
         runs = [format1.with_old_defaults(run) for run in runs]
     sizes, given = (nodes.sizes, nodes.given) if nodes else (data.sizes, given_sizes(data))
-    if given is None and any(map(is_personalised, runs)):  # who need held-out rows of their own
+    if given is None and any(map(needs_own_rows, runs)):
         runs = [_within_users(run) for run in runs]
     runs = [plan.fit_to_users(run, sizes, given) for run in runs]
     check_suitability(prepared, runs, options.attacks)

@@ -89,10 +89,14 @@ class Plan:
         if count > MAX_RUNS:
             raise InputError(f"a sweep may have at most {MAX_RUNS:,} runs")
         self._variants = _variants(specs, values)
-        for seed, variant in itertools.product(self._seeds, self._variants):
-            checked = make_settings({**settings, **variant.settings, "seed": seed})
-            parse_corruption(checked.corrupt)
-            parse_robust_mean(checked.combine)
+        checked = [
+            make_settings({**settings, **variant.settings, "seed": seed})
+            for seed, variant in itertools.product(self._seeds, self._variants)
+        ]
+        for run in checked:
+            parse_corruption(run.corrupt)
+            parse_robust_mean(run.combine)
+        _require_privacy_if_asked(settings, checked)
 
     def runs(self, model: str, has_pixels: bool) -> list[RunSpec]:
         """The split and the cohort's size stay open, for `fit_to_users`."""
@@ -151,6 +155,17 @@ def as_list(values: Any) -> list[Any]:
     return (
         list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
     )
+
+
+def _require_privacy_if_asked(common: Mapping[str, Any], runs: list[Settings]) -> None:
+    if any(run.is_private for run in runs):
+        return
+    if common.get("dp_epsilon") or common.get("dp_noise"):
+        raise InputError("no run would be private: local, central and constant add no noise")
+    if any(run.dp_delta or run.dp_clip != Settings.dp_clip for run in runs):
+        raise InputError(
+            "no run would be private: dp_clip and dp_delta need dp_epsilon or dp_noise"
+        )
 
 
 def _settings_from(defaults: dict[str, Any], given: dict[str, Any]) -> Settings:

@@ -8,7 +8,7 @@ from fedrobust.aggregators.base import Aggregator
 from fedrobust.aggregators.baselines import WITHOUT_FEDERATION, Baseline
 from fedrobust.aggregators.registry import STRATEGIES, WithSettings
 from fedrobust.errors import InputError
-from fedrobust.settings import OWN_SETTINGS
+from fedrobust.settings import OWN_SETTINGS, Settings
 from fedrobust.simulation.naming import describe, is_strategy
 from fedrobust.simulation.presets import TUNED_RULES
 
@@ -59,18 +59,25 @@ class StrategySpec:
     def build(self, **varied: Any) -> Variant:
         values = self._tuned | self._spec.values | varied
         keys = [key for key in values if key in OWN_SETTINGS and key not in self._parameters]
-        settings = {key: values.pop(key) for key in keys}
+        settings = {key: _none_in_any_case(key, values.pop(key)) for key in keys}
         built = self._spec._replace(values=values).build()
         if isinstance(built, WithSettings):
             settings = built.settings | settings
             built = built.aggregator
         if isinstance(built, Baseline):
+            if ignored := settings.keys() & WITHOUT_FEDERATION.keys():
+                raise InputError(f"{self._spec.name} is not federated, and takes no {min(ignored)}")
             settings |= WITHOUT_FEDERATION
         label = self._name if self._label is None else str(self._label)
         if varied:
             label += "," if "=" in label else ":"
             label += ",".join(f"{key}={value}" for key, value in varied.items())
         return Variant(label, _checked(built), settings, self._label and str(self._label))
+
+
+def _none_in_any_case(key: str, value: Any) -> Any:
+    is_optional = getattr(Settings, key) is None
+    return None if is_optional and isinstance(value, str) and value.lower() == "none" else value
 
 
 def _parsed(text: str) -> Spec:

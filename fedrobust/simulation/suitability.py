@@ -10,6 +10,7 @@ from fedrobust._util.errors import first_line
 from fedrobust._util.randomness import user_keys
 from fedrobust._util.seeding import seeded_globals
 from fedrobust.aggregators.coordinatewise import MIN_USERS_TO_TRIM, TrimmedMean
+from fedrobust.aggregators.registry import parse_robust_mean
 from fedrobust.data.federation import Federation
 from fedrobust.data.labels import PADDING, SEQUENCE
 from fedrobust.data.split import split_data
@@ -85,7 +86,8 @@ def _require_shifted_targets(prepared: Prepared) -> None:
 
 def _require_users_to_trim(run: RunSpec) -> None:
     users = run.settings.users_per_round or MIN_USERS_TO_TRIM
-    if isinstance(run.strategy, TrimmedMean) and run.strategy.trim and users < MIN_USERS_TO_TRIM:
+    combiner = parse_robust_mean(run.settings.combine) or run.strategy
+    if isinstance(combiner, TrimmedMean) and combiner.trim and users < MIN_USERS_TO_TRIM:
         raise InputError(
             f"{run.label} can trim nobody in a cohort of {users}; "
             f"use at least {MIN_USERS_TO_TRIM} users a round, or fedavg"

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 
 from fedrobust._util.arrays import Arrays, ModelState
+from fedrobust._util.errors import wrap_user_errors
+from fedrobust._util.randomness import Purpose
+from fedrobust._util.seeding import seeded_globals
 from fedrobust.algorithms.base import LocalAlgorithm
 from fedrobust.training.local_users import Assignment, KeptStates, LocalUsers, on_device
 from fedrobust.training.requests import CohortUpdate, UpdateTransform, Weights
@@ -55,7 +58,11 @@ def _with_algorithm(
 ) -> tuple[CohortUpdate, KeptStates]:
     users = LocalUsers(trainer, assignment, local.algorithm, local.kept)
     users.mean = on_device(trainer.device, local.means)
-    change = users.offsets(local.algorithm.update(users))
+    work, culprit = assignment.work, f"{type(local.algorithm).__name__}.update"
+    # By the first of these users too, so that no two parts of a cohort draw the same numbers.
+    seeded = seeded_globals(work.seed, work.round, Purpose.LOCAL_TRAINING, int(assignment.users[0]))
+    with seeded, wrap_user_errors(culprit, work.round):
+        change = users.offsets(local.algorithm.update(users))
     failed = users.failed | ~(change.parameters.sum(dim=1) + change.buffers.sum(dim=1)).isfinite()
     for rows in change:
         rows.masked_fill_(failed[:, None], 0)
@@ -78,10 +85,10 @@ def _transformed(
             factors = scales * (transform.clip / norms).clamp(max=1)
             norms = norms.clamp(max=transform.clip)
     if weights is None:
-        change = parameters.mul_(factors.float()[:, None]), buffers.mul_(scales[:, None])
+        change = parameters.mul_(factors.float()[:, None]), buffers.mul_(factors[:, None])
     else:
         shares = torch.from_numpy(weights).to(scales)
-        change = (shares * factors).float() @ parameters, (shares * scales) @ buffers
+        change = (shares * factors).float() @ parameters, (shares * factors) @ buffers
     hand = trainer.handed_over
     told = hand(norms) if transform.wants_norms and norms is not None else None
     return CohortUpdate(ModelState._make(map(hand, change)), hand(rows.failed), told)

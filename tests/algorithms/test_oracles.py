@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import fedrobust as fr
+from fedrobust.aggregators.sampling import Uniform
 from fedrobust.training import local_users
 from fedrobust.training.paths import select
 from fedrobust.training.paths.fused.cpu.path import NumbaPath
@@ -37,7 +38,7 @@ class MyDitto(fr.LocalAlgorithm):
         return state["personal"]
 
 
-class Recording(fr.Sampler):
+class Recording(Uniform):
     """Takes three users in turn, so that some sit rounds out."""
 
     def sample(self, draw):
@@ -212,6 +213,63 @@ def test_a_rule_sees_the_loss_of_the_model_that_a_user_holds(no_kernels):
     )
 
 
+def test_scaffold_follows_a_sampler_that_seeks_the_worst_user(no_kernels):
+    # Nine users want 0 and one wants 10. The mean is 1, and the min-max solution 5.
+    users = np.arange(10).repeat(4)
+    data = fr.Federation.from_arrays(
+        np.zeros((40, 1)), 10.0 * (users == 9), users, task="regression"
+    )
+    settings = {"rounds": 120, "users_per_round": 10, "lr": 0.05, "split": "within"}
+    result = quietly(data, nn.Linear(1, 1), "drfa:step_size=0.01", algorithm="scaffold", **settings)
+    assert result.model.bias.item() == pytest.approx(5, abs=1.5)
+
+
+def test_users_own_samplers_and_algorithms_repeat_and_are_named_in_errors(no_kernels):
+    class Careless(fr.Sampler):
+        def sample(self, draw):
+            return torch.randperm(len(draw.population.users))[:2].numpy()
+
+    class Noisy(fr.LocalAlgorithm):
+        def update(self, users):
+            return users.train() + torch.randn_like(users.model)
+
+    class Broken(fr.LocalAlgorithm):
+        def update(self, users):
+            return users.state["missing"]
+
+    module, settings = network(), STEPS | {"users_per_round": 2}
+    runs = [quietly(DATA, module, sampler=Careless, algorithm=Noisy, **settings) for _ in range(2)]
+    assert np.array_equal(flat(runs[0].model), flat(runs[1].model))
+    with pytest.raises(fr.FedrobustError, match=r"Broken\.update failed in round 1"):
+        quietly(DATA, module, algorithm=Broken, **settings)
+
+
+def test_a_sampler_that_remembers_outside_its_state_is_not_checkpointed(
+    tmp_path, capsys, no_kernels, no_report, checkpoint_every_round
+):
+    class InTurn(fr.Sampler):
+        def sample(self, draw):
+            self.last = getattr(self, "last", -1) + 1
+            return [self.last]
+
+    quietly(DATA, network(), sampler=InTurn, out=tmp_path, **STEPS | {"users_per_round": 2})
+    assert "keep last in self.state" in capsys.readouterr().err
+
+
+def test_clipping_bounds_a_corrupt_users_buffers_too(no_kernels):
+    module, settings = network(norm=True), STEPS | {"users_per_round": 6, "clip_updates": 1e-3}
+    mild, wild = (
+        quietly(DATA, module, corrupt=f"scaled-updates:factor={factor}", **settings).model
+        for factor in (1, 1000)
+    )
+    torch.testing.assert_close(mild.state_dict(), wild.state_dict())
+
+
+class Truncating(fr.LocalAlgorithm):
+    def personalize(self, model, state):
+        return model[:3]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -222,6 +280,12 @@ def test_a_rule_sees_the_loss_of_the_model_that_a_user_holds(no_kernels):
         ({"algorithm": "fedbn"}, "no layer of the kind"),
         ({"algorithm": "fedper:last=2"}, "every layer"),
         ({"algorithm": "scaffold", "momentum": 0.5}, "plain SGD"),
+        ({"algorithm": "scaffold", "aggregator": "median"}, "would undo a robust mean"),
+        ({"algorithm": "scaffold", "combine": "median"}, "would undo a robust mean"),
+        ({"algorithm": "scaffold", "clip_updates": 1}, "would undo a robust mean"),
+        ({"algorithm": Truncating}, "Truncating.personalize must return one flat model"),
+        ({"combine": "trimmed-mean"}, "can trim nobody"),
+        ({"corrupt": "random-labels:share=0.03"}, "corrupts none of 6"),
         ({"algorithm": "ditto", "average_last": 0.5}, "another round's model"),
         ({"algorithm": "scaffold", "aggregator": "flower.FedAvg"}, "takes no algorithm"),
     ],

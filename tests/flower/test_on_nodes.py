@@ -21,10 +21,10 @@ SETTINGS = {"rounds": 3, "users_per_round": 4, "split": "within", "progress": Fa
 class TwoSites(SimulatedGrid):
     """Each holds half the users, and keeps its context between messages as a SuperNode does."""
 
-    def __init__(self, data, model):
+    def __init__(self, data, model, scaling="auto"):
         super().__init__(2)
         halves = (data.select(np.arange(it, len(data.users), 2)) for it in range(2))
-        prepared = [prepare(half, model, outputs=data.outputs) for half in halves]
+        prepared = [prepare(half, model, None, scaling, outputs=data.outputs) for half in halves]
         trainers = [Trainer(it.data, TrainerSetup(it.match)) for it in prepared]
         self._app = client_app(lambda context: trainers[context.node_config["partition-id"]])
         self.contexts, self.states_sent = {}, 0
@@ -61,7 +61,7 @@ def test_other_tasks_and_metrics_give_the_simulations_result(name, model):
 
 
 def test_noise_does_not_follow_from_the_seed():
-    deployment = fr.Deployment(TwoSites(DATA, "linear"), 2, 3)
+    deployment = fr.Deployment(TwoSites(DATA, "linear", "none"), 2, 3)
     first, second = (fr.simulate(deployment, "linear", dp_noise=1, **SETTINGS) for _ in range(2))
     assert first.summary["privacy"]["secret_noise"]
     assert not np.isclose(flat(first.model), flat(second.model), rtol=0, atol=1e-7).any()

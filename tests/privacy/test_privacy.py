@@ -13,7 +13,7 @@ from fedrobust.data.split import ExampleRange
 from fedrobust.models.matching import Match
 from fedrobust.models.state import read_state
 from fedrobust.privacy.accounting import Mechanism
-from fedrobust.privacy.quantile import next_threshold
+from fedrobust.privacy.quantile import FIRST_THRESHOLD, next_threshold, noisy_share
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.local_users import Assignment
 from fedrobust.training.paths import select
@@ -80,16 +80,22 @@ def test_adding_any_one_user_changes_the_sum_by_at_most_the_clip(path, monkeypat
     check()
 
 
-@pytest.mark.parametrize(("rule", "divisor"), [("fedavg", 5), ("superquantile:theta=0.25", 1.25)])
-def test_each_round_adds_noise_of_the_stated_size_over_a_constant(rule, divisor, no_kernels):
-    data, models = random_federation([3, 9] * 10), []
+@pytest.mark.parametrize("rule", ["fedavg", "superquantile:theta=0.25"])
+def test_each_round_adds_noise_of_the_stated_size(rule, no_kernels, monkeypatch):
+    def note_share(*arguments):
+        shares.append(noisy_share(*arguments))
+        return shares[-1]
+
+    monkeypatch.setattr("fedrobust.flower.private_server.noisy_share", note_share)
+    data, models, shares = random_federation([3, 9] * 10), [], []
     module = nn.Linear(6, 3)
     module.idle = nn.Parameter(torch.zeros(5000))  # no user's update moves it
     watch = [lambda report: models.append(report.model.idle.detach().numpy())]
     options = {"dp_noise": 2, "dp_clip": 0.01, "users_per_round": 5, "rounds": 12}
     result = quietly(data, module, rule, callbacks=watch, **options)
-    noises = np.diff(models, axis=0)
-    spread = 2 * 0.01 / divisor / (1 if rule == "fedavg" else 0.95**0.5)
+    noises, spread = np.diff(models, axis=0), 2 * 0.01 / 5
+    if rule != "fedavg":
+        spread = spread / 0.95**0.5 / np.clip(shares[1:], 0.25, 1)
     assert noises.std(axis=1) == pytest.approx(spread, rel=0.04)
     assert np.abs(np.corrcoef(noises) - np.eye(11)).max() < 0.06
     assert len(set(result.history["users_trained"])) > 2
@@ -102,22 +108,41 @@ def test_with_vanishing_noise_it_is_equal_weights_on_clipped_updates(no_kernels)
     assert flat(private.model) == pytest.approx(flat(plain.model), abs=1e-6)
 
 
-def test_the_budget_is_spent_by_the_last_round_and_no_scaling_is_learned(no_kernels):
+def test_the_budget_is_spent_by_the_last_round_and_nothing_else_is_learned(no_kernels):
     data = random_federation([3, 9] * 10)
     pixels = (30 * data.features + 100).clip(0, 255).astype(np.uint8)
-    for x, scaled in ((data.features, data.features), (pixels, pixels / 127.5 - 1)):
-        its = fr.Federation.from_arrays(x, data.labels, data.users.repeat(data.sizes))
-        result = quietly(its, "linear", "superquantile", dp_epsilon=5, dp_delta=1e-4)
-        assert 4.99 < result.summary["privacy"]["epsilon"] <= 5
-        assert result.scaling(x) == pytest.approx(scaled, abs=1e-6)
+    its = fr.Federation.from_arrays(pixels, data.labels, data.users.repeat(data.sizes))
+    result = quietly(its, "linear", "superquantile:outliers=none", dp_epsilon=5, dp_delta=1e-4)
+    assert 4.99 < result.summary["privacy"]["epsilon"] <= 5
+    assert result.scaling(pixels) == pytest.approx(pixels / 127.5 - 1, abs=1e-6)
+    assert result.summary["constant"] is None
 
 
-def test_the_threshold_finds_the_quantile_through_noise():
-    random, threshold, seen = np.random.default_rng(0), 1.0, []
-    for _ in range(600):
-        losses = random.uniform(0, 8, random.poisson(50))
-        seen.append(threshold := next_threshold(threshold, losses, 0.25, 50, 6.0, random))
-    assert np.mean(seen[200:]) == pytest.approx(6, abs=0.15)
+@pytest.mark.parametrize("scale", [0.002, 0.7, 8])
+def test_the_threshold_soon_finds_the_quantile_through_noise(scale):
+    random, thresholds, trained = np.random.default_rng(0), [FIRST_THRESHOLD], []
+    for round in range(1, 601):
+        in_tail = random.uniform(0, scale, random.poisson(50)) >= thresholds[-1]
+        share = noisy_share(in_tail, 50, 6.0, random)
+        thresholds.append(next_threshold(thresholds[-1], share, 0.25, round))
+        trained.append(in_tail.sum())
+    assert np.mean(thresholds[200:]) == pytest.approx(0.75 * scale, rel=0.025)
+    assert np.mean(thresholds[25:40]) == pytest.approx(0.75 * scale, rel=0.2)
+    assert any(trained[:4])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"aggregator": "central", "dp_epsilon": 1}, "no run would be private"),
+        ({"aggregator": "central:dp_epsilon=1"}, "takes no dp_epsilon"),
+        ({"dp_clip": 0.1}, "need dp_epsilon or dp_noise"),
+        ({"aggregator": "fedavg:dp_delta=1e-5,dp_noise=none"}, "need dp_epsilon or dp_noise"),
+    ],
+)
+def test_a_request_for_privacy_is_never_ignored(options, message):
+    with pytest.raises(fr.InputError, match=message):
+        quietly(random_federation([5] * 20), **options)
 
 
 class Counting(nn.Linear):
@@ -142,7 +167,8 @@ class Counting(nn.Linear):
         ({"patience": 2, "validation_fraction": 0.2}, "early stopping"),
         ({"model": network(norm=True)}, "buffers that change"),
         ({"model": Counting()}, "buffers that change"),
-        ({"scaling": "standard"}, "fitted to the data"),
+        ({"model": network(), "scaling": "standard"}, "fitted to the data"),
+        ({"model": "linear"}, "fitted to the data"),
         ({"dp_noise": 1}, "dp_epsilon or dp_noise"),
     ],
 )

@@ -37,7 +37,7 @@ def sweep(tmp_path_factory):
         # It takes seconds to import the accountant, which has tests of its own.
         patch.setattr("fedrobust.privacy.accounting.Mechanism.epsilon", lambda *_: 1.2301)
         options = {"rounds": 2, "users_per_round": 10, "dp_delta": 1e-5, "progress": False}
-        outcome = fr.sweep(data, "linear", STRATEGIES, out=folder, **options)
+        outcome = fr.sweep(data, "linear", STRATEGIES, scaling="none", out=folder, **options)
         fr.report(folder)
     results = {it.summary["strategy"]: it for it in outcome.results}
     study = read_study([folder])

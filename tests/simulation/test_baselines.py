@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fedrobust as fr
+from tests.support.data import random_federation
 from tests.support.runs import flat, quietly, read_csv
 from tests.support.tasks import NAMES, job
 
@@ -100,6 +101,13 @@ def test_baselines_share_rows_and_a_folder_with_the_other_runs_and_can_be_extend
     assert fr.load_model(tmp_path / "straight", "central", model=work.model)
     with pytest.raises(fr.InputError, match="leaves no model"):
         fr.load_model(tmp_path / "straight", "local", model=work.model)
+
+
+def test_local_splits_within_users_by_default_and_central_is_not_fine_tuned():
+    data = random_federation([5] * 24)
+    assert quietly(data, "linear", "local", split="auto").summary["settings"]["split"] == "within"
+    plain, tuned = (quietly(data, "linear", "central", finetune_epochs=it) for it in (0, 1))
+    assert np.array_equal(plain.users["loss"], tuned.users["loss"])
 
 
 def test_local_is_refused_for_unseen_users():
