@@ -1,9 +1,7 @@
 """One run's users as the server sees them: their split, and what can be asked of them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,27 +13,25 @@ from fedrobust._util.devices import is_on_device
 from fedrobust._util.randomness import Purpose, round_keys, uniform, user_keys
 from fedrobust.aggregators.base import Vector
 from fedrobust.aggregators.sampling import draw_cohort
-from fedrobust.algorithms.base import LocalAlgorithm, has_own, is_personal
+from fedrobust.algorithms.base import has_own, is_personal
 from fedrobust.data.corruption import LOSSES, UPDATES, Corruption, parse_corruption
-from fedrobust.data.scaling import NONE, Scaling, Totals, amounts, fit_scaling, public_scaling
 from fedrobust.data.split import TRAIN, Split, split_users
-from fedrobust.errors import FedrobustError, InputError
+from fedrobust.errors import InputError
 from fedrobust.flower.answers import read_changes, read_scores
 from fedrobust.flower.instructions import Cohorts, local_step, local_work, plan_for
 from fedrobust.flower.nodes import Nodes, Request
 from fedrobust.flower.references import refer_to
+from fedrobust.flower.scaling import agreed_scaling
 from fedrobust.flower.user_states import UserStates
 from fedrobust.metrics.base import Metric
 from fedrobust.metrics.catalog import built_in_text, resolve_metrics
 from fedrobust.objectives.catalog import parse_objective
 from fedrobust.objectives.renyi import Renyi
-from fedrobust.settings import SHARED_SETTINGS, Settings
+from fedrobust.settings import Settings
 from fedrobust.training.requests import CohortUpdate, LocalWork, Scores
 
 MAX_BYTES_OF_UPDATES = 2 << 30
-
-# Runs that are compared share their split, and so their scaling.
-_scalings: WeakKeyDictionary[Nodes, dict[tuple[Any, ...], Scaling]] = WeakKeyDictionary()
+BYTES_OF_STATES_TO_SCORE = 256 << 20
 
 
 class Participants:
@@ -56,21 +52,16 @@ class Participants:
         settings: Settings,
         metrics: Sequence[Metric] = (),
         cohorts: Cohorts = Cohorts.DRAWN,
-        algorithm: LocalAlgorithm | None = None,
+        states: UserStates | None = None,
     ) -> None:
         self.nodes, self.settings = nodes, settings
         self.metrics = list(metrics) or resolve_metrics(["error"], nodes.task, nodes.classes)
         self.error = next(metric for metric in self.metrics if metric.name == "error")
         self.splits = split_users(nodes.sizes, settings, nodes.given)
         self.training = self.splits[TRAIN]
-        known = _scalings.setdefault(nodes, {})
-        key = (*(getattr(settings, name) for name in SHARED_SETTINGS), settings.is_private)
-        if key not in known:
-            known[key] = self._fit_scaling()
-        self.scaling = known[key]
-        self._algorithm = algorithm
-        self.states = algorithm and UserStates(nodes, settings.algorithm or "", algorithm)
-        plan = self._plan = plan_for(settings, cohorts, self.training, nodes.sizes, bool(algorithm))
+        self.scaling = agreed_scaling(nodes, settings, self.training)
+        self.states, self._algorithm = states, states.algorithm if states else None
+        plan = self._plan = plan_for(settings, cohorts, self.training, nodes.sizes, bool(states))
         self._objective = parse_objective(plan.objective)
         self._common: dict[str, Any] = {
             "plan": ConfigRecord(plan._asdict()),
@@ -209,6 +200,30 @@ class Participants:
         records["alone"] = ConfigRecord({"at-start": at_start})
         for name, split in splits.items():
             records[f"range-{name}"] = ConfigRecord(split.example_range._asdict())
+        # Their states travel with the messages, and all of them at once may not fit in memory.
+        turns = np.zeros(len(owners.users), int)
+        if self.states:
+            row_bytes = 4 * sum(map(len, model))
+            turns = np.arange(len(owners.users)) * row_bytes // BYTES_OF_STATES_TO_SCORE
+        parts: dict[str, list[Scores]] = {name: [] for name in splits}
+        failed = 0
+        for turn in np.unique(turns):
+            scores, its_failed = self._score_owners(
+                owners.select(turns == turn), splits, metrics, round, records
+            )
+            failed += its_failed
+            for name, part in scores.items():
+                parts[name].append(part)
+        return {name: Scores.joined(it) for name, it in parts.items()}, failed
+
+    def _score_owners(
+        self,
+        owners: Split,
+        splits: dict[str, Split],
+        metrics: Sequence[Metric],
+        round: int,
+        records: dict[str, Any],
+    ) -> tuple[dict[str, Scores], int]:
         request = self._request("evaluate.alone", owners, None, round, records)
         are_scored = {name: np.isin(owners.users, it.users) for name, it in splits.items()}
         for members, message in zip(request.members, request.messages, strict=True):
@@ -273,23 +288,6 @@ class Participants:
         # A model that has diverged gives NaN, and then so do the users' updates.
         counts = np.nan_to_num(counts, nan=1).reshape(-1, self.nodes.groups)
         return Renyi.penalty_gradient(torch.from_numpy(counts)).float().numpy()
-
-    def _fit_scaling(self) -> Scaling:
-        nodes, parts = self.nodes, []
-        kind, shape = nodes.scaling_kind, nodes.example_shape
-        if kind.inputs == NONE:
-            return fit_scaling(kind, shape, [])
-        if self.settings.is_private:
-            return public_scaling(kind, shape)
-        shapes = [(math.prod(shape) + amounts(nodes.task, nodes.target_shape),)] * 4 + [(2,)]
-        for reply in nodes.exchange(nodes.request("query.totals", self.training)):
-            arrays = zip(Totals._fields, shapes, strict=True)
-            parts.append(Totals._make(reply.array("totals", *array) for array in arrays))
-            if not np.isfinite(np.concatenate(parts[-1])).all():
-                raise reply.fault("has NaN or infinite totals")
-        if not any(part.counts.any() for part in parts):
-            raise FedrobustError("no node has enough training examples to disclose their mean")
-        return fit_scaling(kind, shape, parts)
 
 
 def _metrics_record(metrics: Sequence[Metric]) -> dict[str, Any]:

@@ -75,8 +75,6 @@ class Server:
             self._rule.restore(saved.rule)
             self._optimizer.state = saved.optimizer
             self.tally = {name: column.copy() for name, column in saved.tally.items()}
-            if participants.states:
-                participants.states.restore(saved.algorithm)
 
     def run_round(self, round: int, model: ModelState, evaluate: Evaluate) -> FinishedRound:
         """Users are positions in the training split. Each stage may narrow `members` down."""

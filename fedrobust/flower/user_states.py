@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,12 @@ from fedrobust.data.split import Split
 from fedrobust.flower.nodes import Nodes, Request
 from fedrobust.flower.protocol import Reply, encode
 from fedrobust.flower.references import refer_to
+from fedrobust.results.state_store import StateStore
 from fedrobust.training.local_users import KeptStates, weighted_sums
 
 
 class UserStates:
-    """The server's side. Only users who have been drawn cost memory.
+    """The server's side. Only users who have been drawn have a state.
 
     Any simulated node may serve any user, so their states travel with the messages.
 
@@ -27,14 +29,17 @@ class UserStates:
         means: Of the algorithm's `averaged` entries, as the next users to train are told them.
     """
 
-    def __init__(self, nodes: Nodes, text: str, algorithm: LocalAlgorithm) -> None:
-        self._nodes, self._averaged = nodes, algorithm.averaged
+    def __init__(
+        self, nodes: Nodes, text: str, algorithm: LocalAlgorithm, saved: Arrays, file: Path | None
+    ) -> None:
+        self._nodes, self.algorithm, self._averaged = nodes, algorithm, algorithm.averaged
         self.are_on_nodes = not nodes.are_simulated
         # A node may outlive a run, and must not take its states for the next one's.
         shelf = uuid.uuid4().hex if self.are_on_nodes else ""
         self._record = ConfigRecord({"text": text, "shelf": shelf})
-        self._kept: dict[int, Arrays] = {}
-        self.means: Arrays = {name: np.zeros((), np.float32) for name in self._averaged}
+        self._store = StateStore(file, section(saved, "store"))
+        zeros = {name: np.zeros((), np.float32) for name in self._averaged}
+        self.means: Arrays = section(saved, "means") or zeros
 
     def attach(self, request: Request, split: Split) -> None:
         for members, message in zip(request.members, request.messages, strict=True):
@@ -49,7 +54,7 @@ class UserStates:
             states = states_in(reply.content.array_records["kept"], len(members))
             for member, state in zip(members, states, strict=True):
                 if state and not failed[member]:
-                    self._kept[int(split.users[member])] = state
+                    self._store.put(int(split.users[member]), state, request.round)
 
     def sums(self, split: Split, weights: Vector) -> Arrays:
         """Return these users' weighted sum of each averaged entry."""
@@ -63,18 +68,10 @@ class UserStates:
         }
 
     def save(self) -> Arrays:
-        # No state is ever changed in place, so these need no copies.
-        users = {str(user): state for user, state in self._kept.items()}
-        return joined(users=joined(**users), means=self.means)
-
-    def restore(self, saved: Arrays) -> None:
-        self.means = section(saved, "means")
-        for key, values in section(saved, "users").items():
-            user, _, name = key.partition("/")
-            self._kept.setdefault(int(user), {})[name] = values
+        return joined(store=self._store.commit(), means=self.means)
 
     def _of(self, users: Indices) -> KeptStates:
-        return [self._kept.get(user, {}) for user in users.tolist()]
+        return [self._store.get(user) for user in users.tolist()]
 
 
 def record_of(kept: KeptStates) -> ArrayRecord:

@@ -27,7 +27,7 @@ class ServerState(NamedTuple):
         optimizer: The server optimiser's moments.
         tally: Each user's rounds and total weight.
         sampler: The sampler's `state`.
-        algorithm: What the local algorithm keeps of each user who has been drawn, and its means.
+        algorithm: The local algorithm's means, and which of the stored users' states apply.
     """
 
     rule: Arrays

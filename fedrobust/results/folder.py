@@ -23,9 +23,10 @@ from fedrobust.results.checkpoint import (
 from fedrobust.results.csv_files import write_csv
 from fedrobust.results.result import Result
 from fedrobust.results.resume import SETTINGS_IN_FORMAT_1, Config, merged, saved_rule
+from fedrobust.results.state_store import prune
 
 CONFIG, CHECKPOINT, HISTORY, LOCK = "config.json", "checkpoint.npz", "history.csv", "lock"
-RUNS, LOGS = "runs", "tensorboard"
+RUNS, LOGS, STATES = "runs", "tensorboard", "states.sqlite"
 _OURS = (CONFIG, RUNS, LOGS, "summary.json", "users.csv", "histogram.png", "report.html")
 
 
@@ -34,6 +35,7 @@ class RunFiles:
 
     def __init__(self, root: Path, name: str, shards: int) -> None:
         self.name, self.path, self.shards = name, root / name, shards
+        self.states = self.path / STATES
 
     def load(self) -> RunState:
         path = self.path / CHECKPOINT
@@ -50,6 +52,9 @@ class RunFiles:
 
     def save(self, state: RunState) -> None:
         write_checkpoint(self.path / CHECKPOINT, state)
+        # Only now, since the checkpoint before this one needed the older states.
+        if self.states.exists():
+            prune(self.states, state.rounds_done, state.earlier.rounds_done if state.earlier else 0)
 
     def publish(self, result: Result) -> None:
         if result.has_trained_model:

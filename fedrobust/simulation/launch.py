@@ -11,6 +11,7 @@ import torch
 
 from fedrobust._util.fingerprints import fingerprint
 from fedrobust._util.terminal import notices
+from fedrobust.algorithms.base import has_own
 from fedrobust.data.corruption import corrupted_array
 from fedrobust.data.federation import Federation
 from fedrobust.data.split import RowLayout, given_sizes
@@ -61,8 +62,9 @@ def launch(
         prepared, runs, setup, shared = _check(data, nodes, model, plan, options, folder)
         size = JobSize.of(prepared.data.sizes, prepared.module, [run.settings for run in runs])
         size = size.on(prepared.data.features, prepared.module, prepared.match.tokens)
-        # Callbacks run in this process, so they rule out giving each worker a run of its own.
-        size = size._replace(runs=1) if callbacks else size
+        # Callbacks and users' states stay in this process, so no worker can have a run to itself.
+        if callbacks or any(has_own(run.algorithm, "init") for run in runs):
+            size = size._replace(runs=1)
         workers = 0 if nodes else options.workers
 
         with placed(options.device, workers, size, options.ray_address) as placement:

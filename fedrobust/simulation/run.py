@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from fedrobust.flower.nodes import Nodes
 from fedrobust.flower.participants import Participants
 from fedrobust.flower.private_server import PrivateServer
 from fedrobust.flower.server import Server
+from fedrobust.flower.user_states import UserStates
 from fedrobust.metrics.base import Metric
 from fedrobust.models.state import read_state, with_state
 from fedrobust.results.checkpoint import Ending, RunState
@@ -79,11 +81,19 @@ class Run:
         spec: RunSpec,
         saved: RunState,
         metrics: Sequence[Metric] = (),
+        states_file: Path | None = None,
     ) -> None:
         self._module, self._spec, self._settings = module, spec, spec.settings
         strategy: Any = spec.strategy
         cohorts = Cohorts.POOLED if isinstance(strategy, Central) else Cohorts.DRAWN
-        self.participants = Participants(nodes, spec.settings, metrics, cohorts, spec.algorithm)
+        states = None
+        if spec.algorithm:
+            text, kept = (
+                spec.settings.algorithm or "",
+                saved.server.algorithm if saved.server else {},
+            )
+            states = UserStates(nodes, text, spec.algorithm, kept, states_file)
+        self.participants = Participants(nodes, spec.settings, metrics, cohorts, states)
         self.server: Server | PrivateServer | StockServer | CentralServer
         if spec.settings.is_private:
             self.server = PrivateServer(strategy, self.participants, saved.server)

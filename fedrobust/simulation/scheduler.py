@@ -129,7 +129,7 @@ def nodes_on(workers: Workers) -> NodesFor:
 
 def _run_of(job: Job, nodes: Nodes) -> Run | BaselineRun:
     if job.spec.has_shared_model:
-        return Run(nodes, job.module, job.spec, job.state, job.metrics)
+        return Run(nodes, job.module, job.spec, job.state, job.metrics, job.states_file)
     return BaselineRun(nodes, job.module, job.spec, job.metrics)
 
 

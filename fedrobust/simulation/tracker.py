@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -28,6 +29,7 @@ class Job:
         module: The initial model.
         shards: The parts into which each cohort is cut, which fixes the order of its sum.
         seconds: How long to train before the next checkpoint.
+        states_file: Where a local algorithm's states are saved. Only the driver runs such a job.
     """
 
     spec: RunSpec
@@ -36,6 +38,7 @@ class Job:
     metrics: Sequence[Metric] = ()
     state: RunState = field(default_factory=RunState)
     seconds: float = 0.0
+    states_file: Path | None = None
 
 
 class Tracker:
@@ -75,7 +78,7 @@ class Tracker:
                 config["strategy"], job.spec = saved, job.spec._replace(label=saved)
         self._files = dict(zip(self._jobs, folder.adopt(shared, configs), strict=True))
         for job, files in self._files.items():
-            job.shards, job.state = files.shards, files.load()
+            job.shards, job.state, job.states_file = files.shards, files.load(), files.states
             if job.state.ending:
                 self._assess.include(job.state.ending.attacks)
         for job in self._jobs:

@@ -67,8 +67,27 @@ def test_among_100_000_users_only_those_drawn_have_a_state(tmp_path):
     data = fr.Federation.from_arrays(x, x[:, 0] > 0, users)
     result = quietly(data, algorithm="scaffold", users_per_round=5, out=tmp_path)
     (checkpoint,) = tmp_path.glob("runs/*/checkpoint.npz")
-    kept = [key for key in read_checkpoint(checkpoint).server.algorithm if key.startswith("users/")]
-    assert len(kept) == np.count_nonzero(result.weights["rounds"]) == 15
+    kept = read_checkpoint(checkpoint).server.algorithm["store/users"]
+    assert kept == np.count_nonzero(result.weights["rounds"]) == 15
+
+
+@pytest.mark.parametrize("algorithm", ["scaffold", "ditto"])
+def test_states_that_spill_to_disk_and_are_scored_in_turns_change_nothing(algorithm, monkeypatch):
+    settings = {"rounds": 6, "users_per_round": 3, "split": "within", "algorithm": algorithm}
+    in_memory = quietly(grouped(), network, **settings)
+    monkeypatch.setattr("fedrobust.results.state_store.MAX_BYTES_IN_MEMORY", 300)
+    monkeypatch.setattr("fedrobust.flower.participants.BYTES_OF_STATES_TO_SCORE", 600)
+    assert_same_results(quietly(grouped(), network, **settings), in_memory)
+
+
+def test_a_run_is_extended_from_its_states_and_refused_without_them(tmp_path):
+    settings = {"users_per_round": 3, "algorithm": "ditto", "split": "within"}
+    quietly(grouped(), rounds=2, out=tmp_path, **settings)
+    extended = quietly(grouped(), rounds=4, out=tmp_path, resume=True, **settings)
+    assert_same_results(extended, quietly(grouped(), rounds=4, **settings))
+    next(tmp_path.glob("runs/*/states.sqlite")).unlink()
+    with pytest.raises(fr.InputError, match=r"states\.sqlite is missing"):
+        quietly(grouped(), rounds=6, out=tmp_path, resume=True, **settings)
 
 
 def test_a_resume_refuses_another_algorithm(tmp_path):
