@@ -136,9 +136,9 @@ STOCK = "flower.FedAvg:fraction_evaluate=0"
 PAPER = Case(rounds=8)
 # pfl's benchmark has 1,000 training users of 50 images, and 10,000 test images.
 CIFAR = Case("cifar-cnn", users=50, batch_size=10, test_fraction=1 / 6, data="cifar10")
-_PLANNED = Case(rounds=3, planned_rounds=200, test_fraction=0.2)
+_PLANNED = Case(rounds=6, planned_rounds=200, test_fraction=0.2)
 _PLAYS = replace(_PLANNED, model="char-gru", data="shakespeare", lr=1.0)
-_IMAGES = replace(CIFAR, rounds=3, planned_rounds=1500)
+_IMAGES = replace(CIFAR, rounds=6, planned_rounds=1500)
 _RESNET = replace(_IMAGES, model="resnet-gn", population=24, lr=0.02)
 _HOSPITALS = replace(
     _PLANNED, model="linear", batch_size=4, split="within", test_fraction=0.34, lr=0.02
@@ -167,11 +167,11 @@ SUITES = {
     "field": [Case(model, rounds=3) for model in NETS if model.startswith(("cnn", "resnet"))],
     "cifar": [CIFAR],
     "workloads": [
-        replace(_PLAYS, users=4, rounds=4),
+        replace(_PLAYS, users=4, rounds=12),
         replace(_PLAYS, users=16),
-        replace(_IMAGES, users=4, rounds=8, population=48),
+        replace(_IMAGES, users=4, rounds=12, population=48),
         replace(_IMAGES, population=240),
-        replace(_RESNET, users=4),
+        replace(_RESNET, users=4, rounds=12),
         replace(_RESNET, users=12),
         replace(_HOSPITALS, data="heart", users=4, rounds=20),
         replace(_HOSPITALS, data="sites", users=100),

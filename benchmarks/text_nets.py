@@ -14,7 +14,8 @@ class Transformer(nn.Module):
     def __init__(self, shape: tuple[int, ...], vocabulary: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, 96)
-        self.positions = nn.Parameter(torch.randn(*shape, 96))
+        nn.init.normal_(self.embedding.weight, std=96**-0.5)  # or the first logits are huge
+        self.positions = nn.Parameter(torch.randn(*shape, 96) * 96**-0.5)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(96, 8, 1536, dropout=0.0, batch_first=True) for _ in range(3)
         )

@@ -38,7 +38,9 @@ def run(trial: Trial) -> nn.Module | float:
 
 def planned_workers(case: Case, data: Federation, module: nn.Module, device: str) -> int:
     """Return the number that fedrobust takes by default for the run as it is planned."""
-    return place(device, None, JobSize.of(data.sizes, module, [case.settings])).workers
+    size = JobSize.of(data.sizes, module, [case.settings])
+    size = size.on(data.features, module, tokens=bool(case.data_set.vocabulary))
+    return place(device, None, size).workers
 
 
 def _allowed_paths(trial: Trial) -> AbstractContextManager[object]:

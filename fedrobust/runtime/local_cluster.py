@@ -81,6 +81,9 @@ def local_cluster(cpus: int, gpus: int) -> Iterator[None]:
             # At Ray's default of 15, any other busy process slows a run several times over.
             "RAY_worker_niceness": "0",
             "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+            # Or glibc returns each step's activations to the system, and the next faults them in.
+            "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+            "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
         }
         stack.callback(ray.shutdown)
         on_terminate = signal.getsignal(signal.SIGTERM)

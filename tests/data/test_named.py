@@ -131,10 +131,12 @@ def test_cifar10_by_name_equals_its_archive_and_its_folder(by_name, tmp_path):
     members = {f"cifar-10-batches-bin/{name}": BATCHES[name] for name in reversed(BATCHES)}
     archive = tar(members | {"../readme.html": b"-"})
     data = by_name("cifar10", {named.CIFAR_ARCHIVE: archive})
-    records = RECORDS.reshape(120, -1)[data.given_rows]
-    assert np.array_equal(data.features, records[:, 1:].reshape(-1, 3, 32, 32))
-    assert np.array_equal(data.labels, records[:, 0])
-    assert np.array_equal(data.splits, 2 * (data.given_rows >= 100))
+    records = RECORDS.reshape(120, -1)
+    place = {record[1:].tobytes(): row for row, record in enumerate(records)}
+    rows = np.array([place[image.tobytes()] for image in data.features])
+    assert (sorted(rows), data.example_shape) == (list(range(120)), (3, 32, 32))
+    assert np.array_equal(data.labels, records[rows, 0])
+    assert np.array_equal(data.splits, 2 * (rows >= 100))
     assert len(data.users) == 100
     assert not list(tmp_path.parent.glob("readme.html"))
 

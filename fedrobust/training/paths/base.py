@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -95,7 +95,7 @@ class TrainingPath(ABC):
         write_state(self.module, state)
         self.module.eval()
         for chunk in rows.split(self._examples_per_pass):
-            with torch.no_grad(), self.autocast():
+            with torch.no_grad(), self.arithmetic():
                 logits = self.module(self.examples.inputs(chunk))
             yield with_batch_axis(logits, len(chunk)).float()
 
@@ -134,9 +134,11 @@ class TrainingPath(ABC):
         """Paths draw their masks differently, so they can only be compared without."""
         return NoDropout()
 
-    def autocast(self) -> AbstractContextManager[object]:
-        enabled = self.precision == "bf16"
-        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
+    def arithmetic(self) -> AbstractContextManager[object]:
+        """Return the context in which the module's forward pass runs."""
+        if self.precision != "bf16":
+            return nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
 
 @contextmanager

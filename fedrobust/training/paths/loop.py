@@ -182,14 +182,13 @@ class LoopPath(TrainingPath):
 
     def _losses(self, rows: torch.Tensor, counts: list[int]) -> _Losses:
         """Yield each batch's loss, at the parameters as they are by then."""
-        precision = self.autocast() if self.precision == "bf16" else nullcontext()
         training, sizes = self.module.training, iter(counts)
         # Fetching several batches costs little more than one.
         per_fetch = 1 + NUMBERS_PER_FETCH // (rows.shape[1] * self.examples.factor.numel())
         for part in rows.split(per_fetch):
             fetched = part, self.examples.inputs(part), self.examples.targets(part)
             for batch, inputs, targets, count in zip(*fetched, sizes, strict=False):
-                with precision:
+                with self.arithmetic():
                     if self.objective:
                         model = self.examples.exposed(self.module)
                         loss = self.objective(model, self.examples.batch(batch[:count], self.loss))

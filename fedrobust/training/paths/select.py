@@ -10,6 +10,7 @@ from fedrobust.training.paths.agreement import check_against_loop
 from fedrobust.training.paths.base import TrainingPath, Workload
 from fedrobust.training.paths.lanes import LanesPath
 from fedrobust.training.paths.loop import LoopPath
+from fedrobust.training.paths.onednn import OneDnnPath, gains_from_onednn
 from fedrobust.training.paths.vmap.path import VmappedPath
 
 # Compiling takes 35 s for a small CNN with BatchNorm and 90 s for a ResNet-20. Against lanes, it
@@ -48,6 +49,8 @@ def _candidates(workload: Workload) -> tuple[list[type[TrainingPath]], list[str]
     prefers_lanes = any(isinstance(part, slow_layers) for part in workload.module.modules())
     batched: list[type[TrainingPath]] = [VmappedPath]
     general = lanes + batched if prefers_lanes else batched + lanes
+    if gains_from_onednn(workload):
+        general.append(OneDnnPath)
     try:
         compiled = [_compiled_path()] if has_lanes and repays_compiling(workload) else []
         return [_fused_path(device), *compiled, *general], []
