@@ -50,12 +50,14 @@ def test_dro_regression_helps_the_minority_and_never_overwrites(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_extragradient():
     rows = table("extragradient")
     assert float(rows["double stepsize: log-log slope"][0]) == pytest.approx(-1, abs=0.05)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_wasserstein():
     rows = table("wasserstein")
     assert float(rows["fedavg, radius 0.3"][-1]) < float(rows["fedavg, plain"][-1]) / 2
@@ -83,6 +85,7 @@ def test_fashion_mnist(full):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_robust_mnist():
     rows = table("robust_mnist", "--data", ".", "--examples", 400, "--tested", 10)
     for method in ("finite maximum", "PGD training", "TRADES"):

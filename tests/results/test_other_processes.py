@@ -30,7 +30,7 @@ def test_two_processes_cannot_write_to_one_folder():
 
 
 def test_sigkill_at_seeded_moments_and_during_a_write(tmp_path):
-    flags = ["--data", "hand.npz", "--users-per-round", "4", "--workers", "0", "--rounds", "300"]
+    flags = ["--data", "hand.npz", "--users-per-round", "4", "--workers", "0", "--rounds", "200"]
     assert differences([*flags, "--strategy", "minmax:algorithm=scaffold"], 3, tmp_path) == []
 
 

@@ -160,6 +160,7 @@ def test_two_nodes_share_the_work_and_losing_one_changes_no_bit(cluster, tmp_pat
     assert np.array_equal(models["broken5"], models["cluster5"])
 
 
+@pytest.mark.exhaustive
 def test_a_job_may_ask_for_a_gpu_that_only_another_node_has(cluster, tmp_path):
     """The node only claims a card, so the run gets as far as the worker's trial of it."""
     if torch.cuda.is_available():

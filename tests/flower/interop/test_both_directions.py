@@ -237,6 +237,7 @@ run_simulation(server, client, 7, backend_config={"init_args": ray, "client_reso
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_our_strategy_in_flowers_own_runtime(tmp_path):
     with offline_home() as home:
         environment = os.environ | QUIET_ENVIRONMENT | {"HOME": home}

@@ -36,10 +36,11 @@ def build(request):
 
 # Each takes seconds to compile. After a change to the kernels, ask for more.
 SEEDS = range(int(os.environ.get("RANDOM_NETWORKS", 7)))
+EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(it, marks=() if it in (0, 2, 3) else pytest.mark.slow) for it in SEEDS]
+    "seed", [pytest.param(it, marks=() if it in (0, 2, 3) else EXHAUSTIVE) for it in SEEDS]
 )
 def test_one_step_matches_autograd_on_random_shapes(build, seed):
     module, shape, classes = random_network(seed)
@@ -163,6 +164,7 @@ def test_kernels_are_cached_if_any_folder_is_writable_and_run_if_none_is(writabl
 
 @pytest.mark.skipif(not HAS_BF16, reason="the other tests already run on a narrower CPU")
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_cpu_kernels_with_avx2_tiles():
     tests = ["-m", "pytest", __file__, "-k", "numba and (convnet or random_shapes)"]
     features = "+avx,+avx2,+fma"
