@@ -4,6 +4,7 @@ A row is a user's state `since` some round, the first after a checkpoint. So the
 checkpoint needs are never written again, and the next one adds only the users who have trained.
 """
 
+import secrets
 import sqlite3
 import weakref
 from collections.abc import Iterator
@@ -12,12 +13,15 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from fedrobust._util.arrays import Arrays
 from fedrobust.errors import FedrobustError, InputError, WriteError
 
 MAX_BYTES_IN_MEMORY = 2 << 30
+# SQLite takes a billion bytes in a row, and the arrays' names need a few.
+MAX_BYTES_OF_A_STATE = 999_000_000
 
 _SET_UP = """
     PRAGMA page_size = 65536;
@@ -49,7 +53,12 @@ class StateStore:
         self._since = 0  # of the states put since the last commit, once there are any
         self._users: set[int] = set()
         self._newest = 0  # the greatest `since` on disk
-        if path and path.exists():
+        # Runs that are compared draw the same users, so only this tells their files apart.
+        self._run = int(saved["run"]) if saved else 1 + secrets.randbits(30)
+        if path and not saved:  # SQLite discards the journal of a file that is gone
+            with _reported(WriteError, f"cannot write {path}"):
+                path.unlink(missing_ok=True)
+        elif path and path.exists():
             self._go_back(saved)
         else:
             self._require_match(saved)
@@ -78,7 +87,12 @@ class StateStore:
         return {name: np.array(number) for name, number in self._facts().items()}
 
     def _facts(self) -> dict[str, int]:
-        return {"round": self._round, "users": len(self._users), "newest": self._newest}
+        return {
+            "run": self._run,
+            "round": self._round,
+            "users": len(self._users),
+            "newest": self._newest,
+        }
 
     def _go_back(self, saved: Arrays | None) -> None:
         """Drop what was written after the checkpoint, unless the rest does not fit it."""
@@ -86,6 +100,7 @@ class StateStore:
             database.execute("DELETE FROM states WHERE since > ?", [self._round])
             self._users = {user for (user,) in database.execute("SELECT user FROM states")}
             self._newest = database.execute("SELECT max(since) FROM states").fetchone()[0] or 0
+            (self._run,) = database.execute("PRAGMA user_version").fetchone()
             self._require_match(saved)
 
     def _require_match(self, saved: Arrays | None) -> None:
@@ -112,6 +127,8 @@ class StateStore:
         database = sqlite3.connect(self._path or "", check_same_thread=False)
         weakref.finalize(self, database.close)
         database.executescript(_SET_UP)
+        if not database.execute("PRAGMA user_version").fetchone()[0]:
+            database.execute(f"PRAGMA user_version = {self._run}")
         return database
 
 
@@ -127,5 +144,5 @@ def prune(path: Path, round: int, earlier: int = 0) -> None:
 def _reported(kind: type[FedrobustError], problem: str) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.Error, OSError) as error:
+    except (sqlite3.Error, SafetensorError, OSError) as error:
         raise kind(f"{problem}: {error}") from error

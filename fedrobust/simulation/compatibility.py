@@ -25,6 +25,7 @@ from fedrobust.models.state import read_state
 from fedrobust.objectives.catalog import parse_objective
 from fedrobust.objectives.renyi import Renyi
 from fedrobust.privacy.accounting import Mechanism
+from fedrobust.results.state_store import MAX_BYTES_OF_A_STATE
 from fedrobust.simulation.naming import is_ours
 from fedrobust.simulation.options import RunOptions
 from fedrobust.simulation.plan import RunSpec
@@ -136,6 +137,11 @@ def _check_algorithm(run: RunSpec, prepared: Prepared) -> None:
         state = algorithm.init(model)
     if not (isinstance(state, dict) and all(map(torch.is_tensor, state.values()))):
         raise InputError(f"{type(algorithm).__name__}.init must return a dict of tensors")
+    if (size := sum(it.nbytes for it in state.values())) > MAX_BYTES_OF_A_STATE:
+        raise InputError(
+            f"{settings.algorithm} would keep {size / 1e6:,.0f} MB of each user, and the limit is "
+            f"{MAX_BYTES_OF_A_STATE / 1e6:,.0f} MB; freeze more of the model"
+        )
     for name in algorithm.averaged:
         if name not in state or state[name].any():
             raise InputError(f"the averaged entry {name!r} must be in the state, and start at zero")

@@ -90,6 +90,15 @@ def test_a_run_is_extended_from_its_states_and_refused_without_them(tmp_path):
         quietly(grouped(), rounds=6, out=tmp_path, resume=True, **settings)
 
 
+def test_a_state_too_large_to_store_is_refused_before_round_1():
+    class Huge(fr.LocalAlgorithm):
+        def init(self, model):
+            return {"table": model[:1].expand(300_000_000)}
+
+    with pytest.raises(fr.InputError, match="would keep 1,200 MB of each user"):
+        quietly(grouped(), algorithm=Huge())
+
+
 def test_a_resume_refuses_another_algorithm(tmp_path):
     class Pulled(fr.LocalAlgorithm):
         def __init__(self, pull):

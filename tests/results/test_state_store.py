@@ -95,11 +95,27 @@ def test_an_older_checkpoint_is_refused_and_the_newer_one_stays_usable(tmp_path)
     assert contents(StateStore(tmp_path / "states", saved[1])) == {0: 2}
 
 
-def test_a_damaged_file_and_a_refused_write_are_named(tmp_path):
-    (tmp_path / "states").write_bytes(b"not a database" * 100)
-    with pytest.raises(InputError, match=r"cannot resume from .*states: file is not a database"):
-        StateStore(tmp_path / "states")
-    store = StateStore(tmp_path / "states" / "below a file")
+def saved_with_one_user(path):
+    store = StateStore(path)
     store.put(0, {"x": np.zeros(1)}, 1)
+    return store.commit()
+
+
+def test_the_file_of_a_run_with_the_same_cohorts_is_refused(tmp_path):
+    ours, _ = (saved_with_one_user(tmp_path / name) for name in ("ours", "theirs"))
+    with pytest.raises(InputError, match="not its checkpoint's"):
+        StateStore(tmp_path / "theirs", ours)
+
+
+def test_damage_is_named_and_does_not_stop_a_run_that_starts_again(tmp_path):
+    path = tmp_path / "states"
+    saved = saved_with_one_user(path)
+    path.write_bytes(path.read_bytes().replace(b'"dtype"', b"damaged"))
+    with pytest.raises(InputError, match=r"cannot read .*states"):
+        StateStore(path, saved).get(0)
+    path.write_bytes(b"not a database" * 100)
+    with pytest.raises(InputError, match=r"cannot resume from .*states: file is not a database"):
+        StateStore(path, saved)
+    assert contents(StateStore(path, saved_with_one_user(path))) == {0: 0}
     with pytest.raises(WriteError, match=r"cannot write .*below a file"):
-        store.commit()
+        saved_with_one_user(path / "below a file")

@@ -6,7 +6,7 @@ which PyTorch also ships, is over twice as fast there.
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,15 +18,26 @@ from fedrobust.models.constants import Constant
 from fedrobust.training.paths.base import Workload
 from fedrobust.training.paths.loop import LoopPath
 
-# Below this many multiplications, the detour through Python takes back what oneDNN gains.
-SMALLEST_PRODUCT = 1 << 22
+# Below these, the detour through Python and a kernel for each new shape take back the gain.
+SMALLEST_PRODUCT = 1 << 24
+SMALLEST_WEIGHT = 1 << 16
 NARROWEST_SIDE = 16
 
 
 class OneDnnPath(LoopPath):
     name = "per-user loop with oneDNN"
 
+    def _copy_model(self) -> None:
+        super()._copy_model()
+        self._has_encoder = any(
+            isinstance(it, nn.TransformerEncoder) for it in self.module.modules()
+        )
+
     def arithmetic(self) -> AbstractContextManager[object]:
+        # In evaluation an encoder zeroes padded positions, but not under a function mode.
+        parts = self.module.modules() if self._has_encoder else ()
+        if any(isinstance(it, nn.TransformerEncoder) and not it.training for it in parts):
+            return nullcontext()
         return _LargeProducts()
 
 
@@ -35,7 +46,8 @@ def gains_from_onednn(workload: Workload) -> bool:
     if examples.device.type != "cpu" or workload.precision == "bf16" or workload.format_1:
         return False
     rows = workload.batch_size * (math.prod(examples.shape) if examples.are_tokens else 1)
-    layers = (it for it in workload.module.modules() if not isinstance(it, nn.RNNBase))
+    without_products = nn.RNNBase | nn.Embedding | nn.EmbeddingBag
+    layers = (it for it in workload.module.modules() if not isinstance(it, without_products))
     weights = (it for layer in layers for it in layer.parameters(recurse=False))
     return any(_is_large(rows, weight) for weight in weights) and mkl_is_slow_here()
 
@@ -56,6 +68,7 @@ def _is_large(rows: int, weight: Tensor) -> bool:
     return (
         weight.ndim == 2
         and min(weight.shape) >= NARROWEST_SIDE
+        and weight.numel() >= SMALLEST_WEIGHT
         and rows * weight.numel() >= SMALLEST_PRODUCT
     )
 
@@ -108,6 +121,9 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and x.shape[-1:] == weight.shape[1:]
         and (bias is None or bias.shape == weight.shape[:1])
         and not torch.is_autocast_enabled("cpu")
+        and not torch._C._are_functorch_transforms_active()
+        # An activation checkpoint would redo the product with PyTorch's, which saves other tensors.
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
     )
 
 

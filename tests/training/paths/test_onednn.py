@@ -7,8 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
+from fedrobust.models.state import read_state
 from fedrobust.training.paths import onednn
+from fedrobust.training.paths.loop import LoopPath
 from tests.support.data import random_federation
 from tests.support.oracles import assert_matches_textbook, build_path, schedule_for
 from tests.support.runs import flat, quietly
@@ -31,6 +34,7 @@ def products(monkeypatch):
     """Take every product for large, and list those that reach oneDNN."""
     seen, product = [], onednn._product
     monkeypatch.setattr(onednn, "SMALLEST_PRODUCT", 1)
+    monkeypatch.setattr(onednn, "SMALLEST_WEIGHT", 1)
     monkeypatch.setattr(onednn, "NARROWEST_SIDE", 1)
     monkeypatch.setattr(onednn, "_product", lambda *it: seen.append(it) or product(*it))
     return seen
@@ -89,6 +93,41 @@ def test_what_onednn_does_not_cover_is_left_to_pytorch(products):
     assert not products
 
 
+def test_activation_checkpoints_and_function_transforms_keep_their_results(products):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(6, 6), torch.randn(6, 6, requires_grad=True)
+
+    def outcomes():
+        y = checkpoint(lambda it: layer(it).tanh(), x, use_reentrant=False)
+        return y, torch.func.jvp(layer, (x,), (x,))[1]
+
+    with onednn._LargeProducts():
+        ours = outcomes()
+    for found, expected in zip(ours, outcomes(), strict=True):
+        gradients = (torch.autograd.grad(it.sum(), (x, layer.weight)) for it in (found, expected))
+        torch.testing.assert_close(*gradients)
+
+
+class PaddedEncoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 24, dropout=0, batch_first=True)
+        self.encoder, self.out = nn.TransformerEncoder(layer, 1), nn.Linear(8, 3)
+
+    def forward(self, x):
+        padding = torch.arange(5) >= 2 + 3 * (x[:, :1, 0] > 0)
+        return self.out(self.encoder(x, src_key_padding_mask=padding).mean(1))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_scores_padded_rows_as_on_the_plain_loop(products):
+    torch.manual_seed(0)
+    module, data = PaddedEncoder(), random_federation([12], (5, 8))
+    paths = (build_path(kind, module, data, 4) for kind in (onednn.OneDnnPath, LoopPath))
+    ours, plain = (next(it.logits(read_state(module), torch.arange(12))) for it in paths)
+    torch.testing.assert_close(ours, plain)
+
+
 def test_a_transformer_trains_as_in_a_plain_loop(products):
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(8, 2, 24, dropout=0, batch_first=True)
@@ -106,8 +145,8 @@ def test_a_large_frozen_layer_takes_this_path_where_mkl_is_slow(monkeypatch):
 
     def run(is_slow, **options):
         monkeypatch.setattr(onednn, "mkl_is_slow_here", lambda: is_slow)
-        data = random_federation([40] * 4)
-        return quietly(data, network, users_per_round=2, batch_size=16, device="cpu", **options)
+        data = random_federation([100] * 4)
+        return quietly(data, network, users_per_round=2, batch_size=64, device="cpu", **options)
 
     ours, again, plain = run(True), run(True), run(False)
     assert ours.summary["training_path"].startswith("per-user loop with oneDNN, float32")
