@@ -1,4 +1,4 @@
-"""Arrays that a message carries by reference. They become bytes only if it leaves the process."""
+"""Arrays that a message carries by reference. They become bytes only for a SuperLink."""
 
 from functools import cached_property
 from typing import Any
@@ -35,8 +35,12 @@ class Reference(Array):
         return self._array.deflate()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Ray would hand a NumPy array over read-only, and a tensor needs the same GPU.
-        return Array, (self.dtype, self.shape, self.stype, self.data)
+        return _received, (self.numpy(),)  # a tensor would need the same GPU
+
+
+def _received(values: NDArray[Any]) -> Reference:
+    """Ray lends an array read-only, from a store that must not fill up."""
+    return Reference(values.copy())
 
 
 def refer_to(**arrays: Any) -> ArrayRecord:

@@ -33,6 +33,11 @@ class LocalStep(NamedTuple):
     def is_plain(self) -> bool:
         return self == LocalStep(self.lr)
 
+    @property
+    def is_additive(self) -> bool:
+        """Whether it is a plain step followed by `add_penalties`."""
+        return self.optimizer == "sgd" and not (self.momentum or self.clip_norm)
+
     def init(self, parameters: Tensors) -> Memory:
         """Return zeros: SGD's velocity, or Adam's two moments and its count of steps.
 
@@ -62,15 +67,7 @@ class LocalStep(NamedTuple):
             factors = (self.lr * self.clip_norm / norms).clamp(max=1)
             for part in descents:
                 part.mul_(factors.view(_one_per_user(part)))
-        is_decoupled = self.optimizer == "adamw"
-        if self.weight_decay and not is_decoupled:
-            torch._foreach_add_(descents, parameters, alpha=self.lr * self.weight_decay)
-        if self.proximal_mu:
-            # The difference first: Adam would magnify rounding on a weight that has not moved.
-            distances = torch._foreach_sub(parameters, starts)
-            torch._foreach_add_(descents, distances, alpha=self.lr * self.proximal_mu)
-        if self.is_corrected:
-            torch._foreach_add_(descents, [kept[-1] for kept in memory], alpha=self.lr)
+        self.add_penalties(descents, self.lr, parameters, starts, memory)
         if self.optimizer != "sgd":
             descents = self._adam(descents, memory)
         elif self.momentum:
@@ -78,9 +75,22 @@ class LocalStep(NamedTuple):
             torch._foreach_mul_(velocities, self.momentum)
             torch._foreach_add_(velocities, descents)
             return velocities
-        if is_decoupled and self.weight_decay:
+        if self.optimizer == "adamw" and self.weight_decay:
             torch._foreach_add_(descents, parameters, alpha=self.lr * self.weight_decay)
         return descents
+
+    def add_penalties(
+        self, totals: Tensors, rate: float, parameters: Tensors, starts: Tensors, memory: Memory
+    ) -> None:
+        """Add `rate` times what the gradient gains from decay, the proximal term and correction."""
+        if self.weight_decay and self.optimizer != "adamw":
+            torch._foreach_add_(totals, parameters, alpha=rate * self.weight_decay)
+        if self.proximal_mu:
+            # The difference first: Adam would magnify rounding on a weight that has not moved.
+            distances = torch._foreach_sub(parameters, starts)
+            torch._foreach_add_(totals, distances, alpha=rate * self.proximal_mu)
+        if self.is_corrected:
+            torch._foreach_add_(totals, [kept[-1] for kept in memory], alpha=rate)
 
     def _adam(self, descents: Tensors, memory: Memory) -> Tensors:
         means, squares, steps = ([kept[index] for kept in memory] for index in range(3))

@@ -162,12 +162,20 @@ class BatchedPath(TrainingPath):
         for rows, rates, *keys in moments:
             if space.keys is not None:
                 space.keys[: len(rows)] = keys[0]
+            theirs = [part[: len(rows)] for part in memory]
             if step.is_plain:
                 space.step(rows, rates)
-                continue
-            with self.descents(space, rows, rates) as (parameters, descents):
-                theirs = [part[: len(rows)] for part in memory]
-                step.finish([parameters], [descents], [begun.model], [theirs])
+            elif step.is_additive and (step.is_corrected or step.proximal_mu):
+                # Fewer passes over the parameters than it takes to read their gradient off a step.
+                # Decay alone goes the other way, whose rounding runs of format 1 resume with.
+                moved = space.parameters[: len(rows)]
+                before = moved.clone() if step.proximal_mu or step.weight_decay else moved
+                space.step(rows, rates)
+                step.add_penalties([moved], -step.lr, [before], [begun.model], [theirs])
+                self.overwrite(moved, moved)
+            else:
+                with self.descents(space, rows, rates) as (parameters, descents):
+                    step.finish([parameters], [descents], [begun.model], [theirs])
         return tables
 
     @contextmanager
