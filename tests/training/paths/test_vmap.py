@@ -334,6 +334,7 @@ def long_lines(module):
         (lambda: small("transformer", dropout=0.1), VmappedPath, LoopPath),
     ],
 )
-def test_the_choice_on_a_cpu_and_for_runs_of_format_1(make, now, in_format_1):
+def test_the_choice_on_a_cpu_and_for_runs_of_format_1(make, now, in_format_1, monkeypatch):
+    monkeypatch.setattr("fedrobust.training.paths.onednn.mkl_is_slow_here", lambda: False)
     for format_1, expected in ((False, now), (True, in_format_1)):
         assert type(path_for(choose_path, *make(), format_1=format_1)[0]) is expected
