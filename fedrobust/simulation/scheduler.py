@@ -1,5 +1,6 @@
 """Carries runs out in segments: one after another on shared workers, or a run to each worker."""
 
+import copy
 import math
 import time
 from collections import deque
@@ -93,7 +94,8 @@ class Scheduler:
                         raise segment
                     self._progress.say_once("Training path", segment.training_path)
                     self._progress.show(job.spec, segment.state.rounds_done)
-                    self._keep(job, segment, time.perf_counter())
+                    # A copy, since Ray hands arrays over read-only.
+                    self._keep(job, copy.deepcopy(segment), time.perf_counter())
                 except FedrobustError as error:
                     self._tracker.fail(job, error)
                     continue

@@ -1,6 +1,7 @@
 """A real two-node Ray cluster on loopback, the job line, and the network."""
 
 import ipaddress
+import json
 import os
 import re
 import shlex
@@ -8,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -96,6 +98,12 @@ class Cluster:
         wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()
 
+    def knows_who_is_alive(self):
+        with urlopen(f"http://127.0.0.1:{self.dashboard}/api/v0/nodes") as reply:
+            known = json.load(reply)["data"]["result"]["result"]
+        alive = sum(node.poll() is None for node in self.nodes)
+        return sum(node["state"] == "ALIVE" for node in known) == alive
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
@@ -166,6 +174,7 @@ def test_a_job_may_ask_for_a_gpu_that_only_another_node_has(cluster, tmp_path):
     if torch.cuda.is_available():
         pytest.skip("needs a head without a GPU")
     cluster.add(sys.executable, "-c", SECOND_NODE, cluster.address, "1")
+    wait_until(cluster.knows_who_is_alive)  # or the job may go to a node that a test has killed
     printed = submit_job(cluster, tmp_path, "--device cuda").stdout
     assert "cuda, 1 Ray worker on" in printed
     assert re.search(r"(?s)a worker could not start.*finds no GPU", printed)
