@@ -95,7 +95,12 @@ class TrainingPath(ABC):
         write_state(self.module, state)
         self.module.eval()
         for chunk in rows.split(self._examples_per_pass):
-            with torch.no_grad(), self.arithmetic():
+            # A caller's own autocast must not reach the scores.
+            with (
+                torch.no_grad(),
+                torch.autocast(self.device.type, enabled=False),
+                self.arithmetic(),
+            ):
                 logits = self.module(self.examples.inputs(chunk))
             yield with_batch_axis(logits, len(chunk)).float()
 

@@ -197,3 +197,11 @@ def test_graphed_steps_pad_to_a_few_sizes_with_idle_users():
         graphed(torch.full((users, 2), 5, device=DEVICE), torch.ones(users, 2, device=DEVICE))
     assert sizes == {1, 2, 4, 6}
     assert totals.tolist() == [60, 50, 40, 20, 20, 10]
+
+
+def test_a_callers_autocast_does_not_change_the_scores():
+    module, data = flattened(), random_federation(SIZES, (1, 6, 6))
+    path, state, rows = build_path(LoopPath, module, data, 16), read_state(module), torch.arange(8)
+    expected = next(path.logits(state, rows))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(next(path.logits(state, rows)), expected)
