@@ -86,7 +86,7 @@ def experiment(flags: argparse.Namespace) -> Findings:
                 values = [pair[column] for pair in found[name]]
                 panel.plot(budgets, values, style, color=f"C{index}", label=label)
         panel.set(xlabel="ε", ylabel=f"{('mean', 'p90')[column]} test error in %")
-    panel.legend()
+    figure.axes[0].legend(loc="upper right")
     head = ["ε", *RULES, *(f"{name}, published" for name in RULES)]
     columns = [*ours.values(), *PUBLISHED.values()]
     rows = [
