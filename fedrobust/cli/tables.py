@@ -12,6 +12,7 @@ from rich.text import Text
 
 from fedrobust.data.split import TEST, TRAIN, VALIDATION
 from fedrobust.results.measures import ERROR, Measure, measure_of, measures_of
+from fedrobust.results.notes import notes_of
 from fedrobust.results.result import Outcome
 from fedrobust.results.rows import (
     SHARED,
@@ -22,7 +23,6 @@ from fedrobust.results.rows import (
     corruption_rows,
     fairness_rows,
     group_rows,
-    notes_of,
     site_rows,
     statistics_rows,
     values_by_strategy,

@@ -32,13 +32,13 @@ class UserStates:
     def __init__(
         self, nodes: Nodes, text: str, algorithm: LocalAlgorithm, saved: Arrays, file: Path | None
     ) -> None:
-        self._nodes, self.algorithm, self._averaged = nodes, algorithm, algorithm.averaged
+        self._nodes, self.algorithm = nodes, algorithm
         self.are_on_nodes = not nodes.are_simulated
         # A node may outlive a run, and must not take its states for the next one's.
         shelf = uuid.uuid4().hex if self.are_on_nodes else ""
         self._record = ConfigRecord({"text": text, "shelf": shelf})
         self._store = StateStore(file, section(saved, "store"))
-        zeros = {name: np.zeros((), np.float32) for name in self._averaged}
+        zeros = {name: np.zeros((), np.float32) for name in self.algorithm.averaged}
         self.means: Arrays = section(saved, "means") or zeros
 
     def attach(self, request: Request, split: Split) -> None:
@@ -58,13 +58,14 @@ class UserStates:
 
     def sums(self, split: Split, weights: Vector) -> Arrays:
         """Return these users' weighted sum of each averaged entry."""
-        if not (self.are_on_nodes and self._averaged):
-            return weighted_sums(self._of(split.users), weights, self._averaged)
+        if not (self.are_on_nodes and self.algorithm.averaged):
+            return weighted_sums(self._of(split.users), weights, self.algorithm.averaged)
         request = self._nodes.request("query.states", split, weights, shared_out=False)
         self.attach(request, split)
         records = [it.content.array_records["sums"] for it in self._nodes.exchange(request)]
         return {
-            name: np.asarray(sum(it[name].numpy() for it in records)) for name in self._averaged
+            name: np.asarray(sum(it[name].numpy() for it in records))
+            for name in self.algorithm.averaged
         }
 
     def save(self) -> Arrays:

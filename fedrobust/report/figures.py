@@ -18,7 +18,8 @@ from fedrobust.report.study import Study
 from fedrobust.report.tables import worst_users
 from fedrobust.results.histogram import histogram, is_wide, use_log_axis
 from fedrobust.results.measures import ERROR, Measure
-from fedrobust.results.rows import HEADINGS, undefined_note
+from fedrobust.results.notes import undefined_note
+from fedrobust.results.rows import HEADINGS
 from fedrobust.results.units import HUGE
 
 MARKERS = "osD^v"

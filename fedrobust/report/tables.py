@@ -10,6 +10,12 @@ from numpy.typing import NDArray
 from fedrobust.report.differences import paired_difference
 from fedrobust.report.study import Record, Study
 from fedrobust.results.measures import ERROR, Measure, Summary, defined_mean, measure_of
+from fedrobust.results.notes import (
+    no_better_than_constant,
+    personal_note,
+    privacy_note,
+    undefined_note,
+)
 from fedrobust.results.rows import (
     CONSTANT,
     HEADINGS,
@@ -21,13 +27,9 @@ from fedrobust.results.rows import (
     fairness_rows,
     group_rows,
     is_constant,
-    no_better_than_constant,
-    personal_note,
-    privacy_note,
     shared_name,
     site_rows,
     statistics_rows,
-    undefined_note,
 )
 from fedrobust.results.units import UNDEFINED, Unit
 

@@ -13,6 +13,7 @@ from fedrobust.results import rows
 from fedrobust.results.checkpoint import Failure
 from fedrobust.results.histogram import MAX_STRATEGIES_DRAWN, histogram
 from fedrobust.results.measures import ERROR, Measure, measures_of
+from fedrobust.results.notes import notes_of
 from fedrobust.settings import FEW_USERS
 
 
@@ -20,7 +21,7 @@ from fedrobust.settings import FEW_USERS
 def as_html(results: Sequence[rows.Finished], failures: Sequence[Failure]) -> str:
     summaries = [result.summary for result in results]
     runs, (leading, *others) = rows.by_strategy(summaries), measures_of(summaries)
-    notes = rows.notes_of(runs)
+    notes = notes_of(runs)
     notes += [f"{strategy}, seed {seed}, failed: {error}" for strategy, seed, error in failures]
     values = rows.values_by_strategy(results, leading.name)
     drawn = {

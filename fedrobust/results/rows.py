@@ -11,7 +11,7 @@ import numpy as np
 
 from fedrobust._util.arrays import Arrays
 from fedrobust.data.federation import TEST
-from fedrobust.metrics.summary import TOLERANCE, defined_statistics
+from fedrobust.metrics.summary import defined_statistics
 from fedrobust.results.measures import STATISTICS, Measure, Summary, defined_mean, measures_of
 from fedrobust.results.units import PERCENT, UNDEFINED, Unit
 from fedrobust.settings import FEW_USERS, SHARED_SETTINGS
@@ -154,7 +154,7 @@ def statistics_rows(runs: Runs, measure: Measure, users: int, *place: str) -> St
     found = {}
     for name, summaries, constant in _all_scores(runs):
         unmoved = constant and place[:1] == ("attacks",)  # no attack moves a constant
-        each = map(measure.statistics, summaries if unmoved else _at(place, summaries))
+        each = map(measure.statistics, summaries if unmoved else parts_at(place, summaries))
         if seeds := [it for it in each if it]:
             found[name] = seeds
     keys = ("mean", "worst_decile") if users < FEW_USERS else STATISTICS
@@ -163,7 +163,7 @@ def statistics_rows(runs: Runs, measure: Measure, users: int, *place: str) -> St
     for name, seeds in found.items():
         cells = [measure.unit.spread([it[key] for it in seeds]) for key in keys]
         if has_undefined:
-            cells.append(_count([it.get(UNDEFINED, 0) for it in seeds]))
+            cells.append(count_text([it.get(UNDEFINED, 0) for it in seeds]))
         table.rows.append((name, len(seeds), cells))
     if has_undefined:
         table.headings.append(UNDEFINED)
@@ -174,7 +174,9 @@ def fairness_rows(runs: Runs) -> Statistics:
     table = Statistics([heading for heading, _ in FAIRNESS.values()], [])
     for name, summaries, constant in _all_scores(runs):
         seeds = (
-            [_FAIRNESS_OF_A_CONSTANT] * len(summaries) if constant else _at(["fairness"], summaries)
+            [_FAIRNESS_OF_A_CONSTANT] * len(summaries)
+            if constant
+            else parts_at(["fairness"], summaries)
         )
         if seeds:
             cells = [unit.spread([it[key] for it in seeds]) for key, (_, unit) in FAIRNESS.items()]
@@ -198,7 +200,7 @@ def site_rows(runs: Runs, values: ByUser, measure: Measure) -> Sites:
     ]
     undefined = [[int(np.isnan(run).sum()) for run in seeds] for seeds in arrays]
     if any(map(any, undefined)):
-        totals.append([UNDEFINED, *map(_count, undefined)])
+        totals.append([UNDEFINED, *map(count_text, undefined)])
     return Sites(["site", *columns], rows, totals)
 
 
@@ -210,7 +212,7 @@ def group_rows(runs: Runs, measure: Measure) -> Sites:
     columns: dict[str, list[dict[str, float]]] = {}
     users: dict[str, list[float]] = defaultdict(list)
     for name, summaries, _ in _all_scores(runs):
-        for groups in _at(["groups"], summaries):
+        for groups in parts_at(["groups"], summaries):
             found = {group: measure.statistics({"metrics": it}) for group, it in groups.items()}
             columns.setdefault(name, []).append({group: it["mean"] for group, it in found.items()})
             for group, statistics in found.items():
@@ -222,7 +224,7 @@ def group_rows(runs: Runs, measure: Measure) -> Sites:
         return -math.inf if math.isnan(mean) else mean
 
     rows = [
-        [group, _count(users[group]), *_cells_for(group, columns, measure.unit)]
+        [group, count_text(users[group]), *_cells_for(group, columns, measure.unit)]
         for group in sorted(users, key=badness)[-WORST_GROUPS:]
     ]
     worst = [_worst_group(seeds, measure) for seeds in columns.values()]
@@ -238,78 +240,17 @@ def corruption_rows(runs: Runs) -> Statistics:
     """Give a row for each strategy that has corrupt users."""
     table = Statistics(["corruption", "users", "% of users", "% of weight"], [])
     for name, summaries in runs.items():
-        if seeds := _at(["corrupt"], summaries):
+        if seeds := parts_at(["corrupt"], summaries):
             shares = (
                 PERCENT.spread([math.nan if it[key] is None else it[key] for it in seeds])
                 for key in ("share_of_users", "share_of_weight")
             )
-            kind, users = summaries[0]["settings"]["corrupt"], _count([it["users"] for it in seeds])
+            kind, users = (
+                summaries[0]["settings"]["corrupt"],
+                count_text([it["users"] for it in seeds]),
+            )
             table.rows.append((name, len(seeds), [kind, users, *shares]))
     return table
-
-
-def personal_note(runs: Runs) -> str:
-    if not any(SHARED in summaries[0] for summaries in runs.values()):
-        return ""
-    return (
-        "Where a strategy also lists its shared model, its own scores are those of personal "
-        "models on their owners' held-out rows, and the shared model is scored on the same rows"
-    )
-
-
-def privacy_note(runs: Runs) -> str:
-    spent = (it for summaries in runs.values() for it in _at(["privacy"], summaries))
-    if all(it["secret_noise"] for it in spent):
-        return ""
-    return "A simulation's seeded noise and per-user scores study privacy, and do not provide it"
-
-
-def notes_of(runs: Runs) -> list[str]:
-    """The lines under a terminal's or a notebook's tables."""
-    return [
-        *no_better_than_constant(runs),
-        *filter(None, [personal_note(runs), privacy_note(runs)]),
-    ]
-
-
-def undefined_note(runs: Runs, measure: Measure) -> str:
-    """Say how many test users have no value, if any."""
-    each = [measure.statistics(summary) for summaries in runs.values() for summary in summaries]
-    counts = [it.get(UNDEFINED, 0) for it in each]
-    if not any(counts):
-        return ""
-    if not any(it.get("users", 1) for it in each):
-        return f"{measure.name} is {UNDEFINED} for every test user"
-    return f"{measure.name} is {UNDEFINED} for {_count(counts)} of the test users, who are left out"
-
-
-def no_better_than_constant(runs: Runs) -> list[str]:
-    """Say in a line for each strategy which of its runs do not beat the constant's mean."""
-    if not runs:
-        return []
-    measure = measures_of([summary for summaries in runs.values() for summary in summaries])[0]
-    unit, lines = measure.unit, []
-    for name, summaries in runs.items():
-        pairs = [_with_constant(it, measure) for it in summaries if not is_constant(it)]
-        beaten = [
-            (ours, theirs)
-            for ours, theirs in pairs
-            if measure.sign * (ours - theirs) >= -TOLERANCE * abs(theirs)
-        ]
-        if beaten:
-            ours, theirs = np.mean(beaten, axis=0)
-            seeds = f" in {len(beaten)} of {len(summaries)} seeds" if len(summaries) > 1 else ""
-            lines.append(
-                f"{name} is no better than a constant prediction{seeds}: "
-                f"its {unit.name} is {unit(ours)}, and the constant's {unit(theirs)}"
-            )
-    return lines
-
-
-def _with_constant(summary: Summary, measure: Measure) -> tuple[float, float]:
-    """Return the run's mean and the constant's, which is NaN if it was not measured."""
-    constant = measure.statistics(summary["constant"]) if summary.get("constant") else {}
-    return measure.statistics(summary)["mean"], constant.get("mean", math.nan)
 
 
 def _all_scores(runs: Runs) -> list[tuple[str, Sequence[Summary], bool]]:
@@ -317,7 +258,7 @@ def _all_scores(runs: Runs) -> list[tuple[str, Sequence[Summary], bool]]:
     found = []
     for name, summaries in runs.items():
         found.append((name, summaries, is_constant(summaries[0])))
-        if shared := _at([SHARED], summaries):
+        if shared := parts_at([SHARED], summaries):
             found.append((shared_name(name), shared, False))
     return found + [(name, scores, True) for name, scores in constants(runs).items()]
 
@@ -355,12 +296,12 @@ def _rounded_up(value: float) -> str:
     return f"{float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(str(value))):g}"
 
 
-def _count(counts: Sequence[float]) -> str:
+def count_text(counts: Sequence[float]) -> str:
     least, most = min(counts), max(counts)
     return f"{most:,}" if least == most else f"{least:,} to {most:,}"
 
 
-def _at(place: Sequence[str], summaries: Sequence[Summary]) -> Sequence[Summary]:
+def parts_at(place: Sequence[str], summaries: Sequence[Summary]) -> Sequence[Summary]:
     for key in place:
         summaries = [summary[key] for summary in summaries if key in summary]
     return summaries

@@ -25,8 +25,9 @@ from fedrobust.models.tasks import is_own
 from fedrobust.results.environment import hardware, versions
 from fedrobust.results.folder import RunFolder
 from fedrobust.results.identity import identity, own_code
+from fedrobust.results.notes import no_better_than_constant
 from fedrobust.results.result import Outcome, Shared
-from fedrobust.results.rows import by_strategy, no_better_than_constant
+from fedrobust.results.rows import by_strategy
 from fedrobust.results.tensorboard import require_tensorboard
 from fedrobust.runtime.placement import JobSize, require_device
 from fedrobust.runtime.start import placed

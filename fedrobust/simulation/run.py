@@ -88,10 +88,8 @@ class Run:
         cohorts = Cohorts.POOLED if isinstance(strategy, Central) else Cohorts.DRAWN
         states = None
         if spec.algorithm:
-            text, kept = (
-                spec.settings.algorithm or "",
-                saved.server.algorithm if saved.server else {},
-            )
+            kept = saved.server.algorithm if saved.server else {}
+            text = spec.settings.algorithm or ""
             states = UserStates(nodes, text, spec.algorithm, kept, states_file)
         self.participants = Participants(nodes, spec.settings, metrics, cohorts, states)
         self.server: Server | PrivateServer | StockServer | CentralServer

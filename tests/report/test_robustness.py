@@ -12,6 +12,7 @@ from fedrobust.report import figures, page, tables
 from fedrobust.report.study import read_study
 from fedrobust.results import notebook, rows
 from fedrobust.results.measures import measures_of
+from fedrobust.results.notes import privacy_note
 from tests.report.test_metrics import made_up, scores, study_of
 from tests.support.data import random_federation
 
@@ -76,7 +77,7 @@ def test_every_view_has_the_guarantee_wherever_it_names_the_run(views):
 def test_the_largest_epsilon_is_rounded_up(spent, shown):
     runs = [{"privacy": {"epsilon": it, "delta": 1 / 3e5, "secret_noise": True}} for it in spent]
     assert rows.shown_name("a", runs) == f"a (ε={shown}, δ=3.34e-06)"
-    assert not rows.privacy_note({"a": runs})
+    assert not privacy_note({"a": runs})
 
 
 def test_groups_names_stay_text(views):
