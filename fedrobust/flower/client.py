@@ -17,6 +17,7 @@ from fedrobust.data.split import ExampleRange, given_sizes
 from fedrobust.flower.protocol import decode
 from fedrobust.flower.references import refer_to
 from fedrobust.flower.user_states import keep_on_node, record_of, states_on_node
+from fedrobust.training import evaluation
 from fedrobust.training.alone import own_models
 from fedrobust.training.corrupted import Victims
 from fedrobust.training.local_step import LocalStep
@@ -66,19 +67,20 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
 
     def disclosable(trainer: Trainer, message: Message) -> tuple[Indices, ExampleRange]:
         users, example_range = _asked(message)
-        enough = trainer.count(np.unique(users), example_range) >= min_summed
+        enough = trainer.hosted.count(np.unique(users), example_range) >= min_summed
         return users if enough else users[:0], example_range
 
     @app.query("totals")
     def take_totals(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
-        totals = trainer.totals(*disclosable(trainer, message))
+        totals = trainer.hosted.totals(*disclosable(trainer, message))
         return _reply_about(message, trainer, totals=refer_to(**totals._asdict()))
 
     @app.query("targets")
     def count_targets(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
-        values, counts = trainer.typical_targets(*disclosable(trainer, message))
+        users, example_range = disclosable(trainer, message)
+        values, counts = trainer.hosted.typical_targets(users, example_range, trainer.loss)
         return _reply_about(message, trainer, targets=refer_to(values=values, counts=counts))
 
     @app.query("constant")
@@ -86,7 +88,7 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
         trainer = trainer_for(context)
         _prepare(trainer, message)
         answer = _array(message, "constant", "answer")
-        scores = trainer.score_constant(answer, *_asked(message), _metrics(message))
+        scores = evaluation.score_constant(trainer, answer, *_asked(message), _metrics(message))
         return _reply_about(message, trainer, scores=_record_of(scores))
 
     @app.query("path")
@@ -99,17 +101,19 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
         trainer = trainer_for(context)
         _prepare(trainer, message)
         model = _read(ModelState, message, "model")
-        scores = trainer.score(model, *_asked(message), _metrics(message))
+        scores = evaluation.score(trainer, model, *_asked(message), _metrics(message))
         if "work" in message.content:
             work = _read(LocalWork, message, "work")
-            scores = scores._replace(losses=trainer.objective_values(model, *_asked(message), work))
+            values = evaluation.objective_values(trainer, model, *_asked(message), work)
+            scores = scores._replace(losses=values)
         return _reply_about(message, trainer, scores=_record_of(scores))
 
     @app.query("counts")
     def count(message: Message, context: Context) -> Message:
         trainer = trainer_for(context)
         _prepare(trainer, message)
-        counts = trainer.joint_counts(_read(ModelState, message, "model"), *_asked(message))
+        model = _read(ModelState, message, "model")
+        counts = evaluation.counts_by_group(trainer, model, *_asked(message))
         return _reply_about(message, trainer, counts=refer_to(joint=counts.ravel()))
 
     @app.train()
@@ -162,7 +166,7 @@ def client_app(trainer_for: Callable[[Context], Trainer], min_summed: int = 0) -
         for index, (model, has_failed) in enumerate(models):
             user, failed[index] = assignment.users[index : index + 1], has_failed
             for name in (name for name in scored if scored[name][index]):
-                scores[name].append(trainer.score(model, user, ranges[name], metrics))
+                scores[name].append(evaluation.score(trainer, model, user, ranges[name], metrics))
         records = {name: _record_of(Scores.joined(it)) for name, it in scores.items() if it}
         return _reply_about(message, trainer, outcome=refer_to(failed=failed), **records)
 

@@ -65,7 +65,9 @@ class LocalUsers(Users):
     @cached_property
     def steps(self) -> Tensor:
         _, users, example_range, work, *_ = self.assignment
-        return _on(self.model.device, self._trainer.steps(users, example_range, work)[:, None])
+        return _on(
+            self.model.device, self._trainer.schedule(users, example_range, work).steps[:, None]
+        )
 
     def train(
         self, start: Tensor | None = None, *, pull: float = 0.0, correction: Tensor | None = None

@@ -83,7 +83,7 @@ def test_a_schedule_is_built_a_round_ahead_and_only_once(keep_on_the_device, mon
     wanted, rounds, build = (
         quietly(DATA, network(), "superquantile", **options),
         [],
-        Trainer._schedule,
+        Trainer.schedule,
     )
 
     def noted(trainer, users, example_range, work):
@@ -91,7 +91,7 @@ def test_a_schedule_is_built_a_round_ahead_and_only_once(keep_on_the_device, mon
         return build(trainer, users, example_range, work)
 
     keep_on_the_device()
-    monkeypatch.setattr(Trainer, "_schedule", noted)
+    monkeypatch.setattr(Trainer, "schedule", noted)
     found = quietly(DATA, network(), "superquantile", **options)
     assert rounds == [1, 2, 3, 4, 5, 6]
     torch.testing.assert_close(found.model.state_dict(), wanted.model.state_dict())
