@@ -1,7 +1,7 @@
 """Takes a plan through to its outcome: load, check, place, train, report."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -46,7 +46,21 @@ from fedrobust.training.augmentation import Transform
 from fedrobust.training.trainer import TrainerSetup
 
 
-@torch.inference_mode(False)  # which also turns gradients on, whatever the caller has set
+@contextmanager
+def _torch_defaults() -> Iterator[None]:
+    """Set aside the caller's modes, which a Ray worker would not have either."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
+        for device in ("cpu", "cuda"):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":  # this mode slows every call
+            stack.enter_context(torch.device("cpu"))
+        yield
+
+
+@_torch_defaults()
 def launch(
     source: Any,
     model: Model | None,

@@ -1,6 +1,7 @@
 """Whole rounds against plain PyTorch, and what a run refuses."""
 
 import copy
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -144,6 +145,28 @@ def test_numpy_scalars_and_inference_mode_change_nothing(tmp_path):
     with torch.inference_mode():
         unusual = simulate(lr_schedule="cosine", out=tmp_path, **scalars)
     assert np.array_equal(flat(unusual.model), flat(plain.model))
+
+
+@contextmanager
+def doubles_by_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.usefixtures("no_kernels")
+@pytest.mark.parametrize(
+    "mode", [lambda: torch.autocast("cpu"), lambda: torch.device("meta"), doubles_by_default]
+)
+def test_the_callers_modes_of_pytorch_change_nothing(mode):
+    plain = simulate(DATA, "mlp")
+    with mode():
+        inside = simulate(DATA, "mlp")
+    assert np.array_equal(flat(inside.model), flat(plain.model))
+    assert np.array_equal(inside.users["loss"], plain.users["loss"])
 
 
 def test_an_error_in_the_model_surfaces_with_its_traceback():
