@@ -6,7 +6,10 @@ It shows what the GPU's default precision does to the errors, on a machine with 
 """
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -52,10 +55,13 @@ class RoundedPath(path.NumbaPath):
         parameters += remainder
 
 
-def install() -> None:
-    vars(stage)["Stage"], vars(path)["NumbaPath"] = RoundedStage, RoundedPath
+@contextmanager
+def gpu_rounding() -> Iterator[None]:
+    """Reaches only this process, so a run must have no workers."""
+    with patch.object(stage, "Stage", RoundedStage), patch.object(path, "NumbaPath", RoundedPath):
+        yield
 
 
 if __name__ == "__main__":
-    install()
-    sys.exit(run([*sys.argv[1:], "--device", "cpu", "--workers", "0"]))
+    with gpu_rounding():
+        sys.exit(run([*sys.argv[1:], "--device", "cpu", "--workers", "0"]))

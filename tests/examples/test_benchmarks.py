@@ -1,5 +1,6 @@
 """The benchmarks' contenders do the same work, and the GPU check reports what it measures."""
 
+from argparse import Namespace
 from dataclasses import replace
 from importlib import import_module
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import fedrobust as fr
-from benchmarks import gpu_check
+from benchmarks import gpu_check, precision
 from benchmarks.cases import CIFAR, SUITES, Case, Work, exchanged
 from benchmarks.data import data_source, load
 from benchmarks.gpu_targets import LANES, Figure, Target
@@ -120,6 +121,17 @@ def test_lanes_can_be_forced_and_a_long_run_cut_short(writers, tmp_path, monkeyp
     _, trial = trained(case, LANES, writers, tmp_path)
     assert trial.path.startswith(LanesPath.name)
     assert len(trial.round_ends) == 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a card keeps this model in float32")
+def test_the_comparison_of_precisions_rounds_one_run_of_each_pair(writers):
+    flags = Namespace(rounds=2, users=3)
+    exact, rounded = (
+        precision.train(fr.load(writers), "tanh-mlp", 1, it, flags) for it in ("float32", "auto")
+    )
+    assert "float32" in exact.summary["training_path"]
+    assert "bf16" in rounded.summary["training_path"]
+    assert 0 < np.abs(exact.users["loss"] - rounded.users["loss"]).max() < 0.05
 
 
 def rows(capsys):
