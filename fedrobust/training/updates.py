@@ -37,14 +37,17 @@ def train_cohort(
         return _plain(trainer, assignment, weights), []
     updates, kept = [], []
     for members, part in assignment.parts(trainer.device):
+        # An upload waits for a GPU, so these come before it has work.
+        scales, shares = (
+            None if it is None else torch.from_numpy(it[members]).to(trainer.device)
+            for it in (transform.scales, weights)
+        )
         if local:
             rows, theirs = _with_algorithm(trainer, part, local._replace(kept=local.kept[members]))
             kept += theirs
         else:
             rows = _as_rows(trainer, _plain(trainer, part, None))
-        scales = None if transform.scales is None else transform.scales[members]
-        shares = None if weights is None else weights[members]
-        updates.append(_transformed(trainer, rows, transform._replace(scales=scales), shares))
+        updates.append(_transformed(trainer, rows, transform, scales, shares))
     return CohortUpdate.joined(updates, summed=weights is not None), kept
 
 
@@ -70,12 +73,15 @@ def _with_algorithm(
 
 
 def _transformed(
-    trainer: Trainer, rows: CohortUpdate, transform: UpdateTransform, weights: Weights
+    trainer: Trainer,
+    rows: CohortUpdate,
+    transform: UpdateTransform,
+    scales: torch.Tensor | None,
+    shares: torch.Tensor | None,
 ) -> CohortUpdate:
+    """`scales` and `shares` are these users' part of the transform's scales and of the weights."""
     parameters, buffers = rows.change
-    scales = buffers.new_ones(len(buffers))
-    if transform.scales is not None:
-        scales = torch.from_numpy(transform.scales).to(scales)
+    scales = buffers.new_ones(len(buffers)) if scales is None else scales.to(buffers)
     factors, norms = scales, None
     if transform.clip or transform.wants_norms:
         # In float64 for clipping, since a guarantee of privacy rests on it.
@@ -84,10 +90,10 @@ def _transformed(
         if transform.clip:
             factors = scales * (transform.clip / norms).clamp(max=1)
             norms = norms.clamp(max=transform.clip)
-    if weights is None:
+    if shares is None:
         change = parameters.mul_(factors.float()[:, None]), buffers.mul_(factors[:, None])
     else:
-        shares = torch.from_numpy(weights).to(scales)
+        shares = shares.to(scales)
         change = (shares * factors).float() @ parameters, (shares * factors) @ buffers
     hand = trainer.handed_over
     told = hand(norms) if transform.wants_norms and norms is not None else None
