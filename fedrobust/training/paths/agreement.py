@@ -1,11 +1,15 @@
 """The check that a path must pass before its first use."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from fedrobust._util.arrays import ModelState
 from fedrobust.models.state import flatten, read_state, trainable, unflatten
+from fedrobust.objectives.renyi import Renyi
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.paths.base import TrainingPath, UnsupportedError, Workload
 from fedrobust.training.paths.batched import BatchedPath
@@ -39,6 +43,7 @@ def check_against_loop(path: TrainingPath, workload: Workload) -> None:
     weights = np.array([0.4, 0.5, 0.1])
     state = read_state(workload.module)
     reference = LoopPath(path.reference())
+    schedule = replace(schedule, shared=_shared_values(reference, state))
 
     def outcomes(trainer: TrainingPath) -> list[torch.Tensor]:
         with trainer.without_dropout():
@@ -65,3 +70,13 @@ def check_against_loop(path: TrainingPath, workload: Workload) -> None:
         rounding = 1e-6 * float(it.value.norm()) + 1e-9
         if not (it.ours - it.theirs).norm() <= it.tolerance * it.theirs.norm() + rounding:
             raise UnsupportedError(f"it disagrees with the per-user loop on {it.name}")
+
+
+def _shared_values(loop: LoopPath, state: ModelState) -> NDArray[np.float32] | None:
+    """Stand in for the server. Without it, the Rényi objective takes a way that no round takes."""
+    groups = loop.examples.groups
+    if not isinstance(loop.objective, Renyi) or groups is None:
+        return None
+    outputs = next(loop.logits(state, loop.examples.sample(2)))
+    shape = loop.objective.probabilities(outputs).shape[1], int(groups.max()) + 1
+    return np.random.default_rng(0).normal(0, 0.1, shape).astype(np.float32)

@@ -102,19 +102,24 @@ class GraphStream:
     def seed(self, key: int) -> None:
         self._generator.manual_seed(key)
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Raise `RuntimeError` for work that waits for the card, as `item()` does."""
+    def capture(self, work: Callable[[], None], warm_up: bool) -> Callable[[], None]:
+        """Raise `RuntimeError` for work that waits for the card, as `item()` does.
+
+        With `warm_up`, it runs once beforehand, for libraries that set themselves up on first use.
+        """
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream), self._own_generator():
-            work()  # cuBLAS sets itself up once a stream, and cuDNN once a shape
-            # A capture that fails can leave the generator unusable, so the usual cause comes first.
-            with _refusing_to_wait():
+            if warm_up:
                 work()
-            with _no_collection(collect=False):
+            with _no_collection(collect=False), _own_workspaces():
                 graph.capture_begin(self._pool)
                 try:
-                    work()
+                    with _refusing_to_wait():
+                        work()
+                except BaseException:
+                    self.renew()  # this graph may be the only one that holds the pool
+                    raise
                 finally:
                     graph.capture_end()
         torch.cuda.synchronize()
@@ -136,7 +141,25 @@ class GraphStream:
 
 
 @contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Have cuBLAS work in the graph's own memory, as Inductor does.
+
+    Otherwise all graphs of a stream share a workspace, which newer PyTorch frees with the first of
+    them to be dropped. A card has only 32 streams to hand out, so other paths have ours too.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextmanager
 def _refusing_to_wait() -> Iterator[None]:
+    """Raise before CUDA sees a wait, which would spoil the capture and the generator with it.
+
+    This is for the capture alone: some models, as Hugging Face's do, wait only outside one.
+    """
     usual = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
@@ -170,6 +193,11 @@ def _capture(run: Callable[[], None], pool: "torch.cuda._POOL_HANDLE") -> Callab
     torch.cuda.current_stream().wait_stream(warm_up)
     graph = torch.cuda.CUDAGraph()
     # The outer block restores the stream, which a capture that fails does not.
-    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool=pool):
+    with (
+        torch.cuda.stream(torch.cuda.current_stream()),
+        _own_workspaces(),
+        torch.cuda.graph(graph, pool=pool),
+        _refusing_to_wait(),
+    ):
         run()
     return graph.replay

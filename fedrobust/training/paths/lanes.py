@@ -18,7 +18,7 @@ from fedrobust._util.errors import first_line
 from fedrobust._util.terminal import notices
 from fedrobust.data.federation import Indices, deal_by_size
 from fedrobust.models.constants import Constant
-from fedrobust.models.state import buffers, flatten, trainable, write_state
+from fedrobust.models.state import buffers, flatten, trainable, unflatten, write_state
 from fedrobust.training.local_step import LocalStep, Memory, Tensors, forget, set_correction
 from fedrobust.training.paths.base import TrainingPath, UnsupportedError, Workload
 from fedrobust.training.paths.cuda_graphs import GraphStream
@@ -35,6 +35,7 @@ MEMORY_SHARE = 0.25
 STEPS_PER_LOAD = 64
 
 Work = Callable[[], None]
+Name = tuple[object, ...]
 
 
 class Lane(LoopPath):
@@ -61,22 +62,28 @@ class Lane(LoopPath):
             flatten(self._starts, torch.float32),
             sent_buffers.clone(),
         )
-        self.graphs: dict[tuple[object, ...], Work] = {}
+        self.graphs: dict[Name, Work] = {}
 
-    def pieces(self, counts: Indices, step: LocalStep) -> dict[tuple[object, ...], Work]:
+    def pieces(self, counts: Indices, step: LocalStep, personal: Personal) -> dict[Name, Work]:
         """Return by name the work that batches of these sizes take. The rate is no part of it."""
         step = step._replace(lr=1.0)
         if step not in self._memories:
             self._memories[step] = step.init([it.detach()[None] for it in self._parameters])
-        steps: dict[tuple[object, ...], Work] = {
+        pieces: dict[Name, Work] = {
             (count, step): partial(self._step, count, step)
             for count in np.unique(counts)[::-1].tolist()  # so that the rest fit into its memory
         }
-        return steps | {("begin", step): partial(self._begin, step), ("end",): self._end}
+        # Until a user has ended, `change` is free to hold what they begin with.
+        if personal.parameters is not None:
+            pieces["shift",] = self._shift
+        if personal.corrections is not None:
+            memory = self._memories[step]
+            pieces["correct", step] = partial(set_correction, memory, self.change.parameters)
+        return pieces | {("begin", step): partial(self._begin, step), ("end",): self._end}
 
-    def capture(self, work: Work) -> Work:
+    def capture(self, work: Work, warm_up: bool) -> Work:
         self._cursor.zero_()
-        replay = self.stream.capture(work)
+        replay = self.stream.capture(work, warm_up)
         addresses = [buffer.data_ptr() for buffer in buffers(self.module).values()]
         if addresses != [buffer.data_ptr() for buffer in self._buffers]:
             raise UnsupportedError("the model replaces a buffer, where a graph needs it in place")
@@ -90,9 +97,12 @@ class Lane(LoopPath):
         self.stream.seed(key)
         self.graphs["begin", step]()
         if own.parameters is not None and own.buffers is not None:
-            shift(self.module, own.parameters, self._sent_buffers + own.buffers)
+            self.change.parameters.copy_(own.parameters)
+            self.change.buffers.copy_(own.buffers)
+            self.graphs["shift",]()
         if own.corrections is not None:
-            set_correction(self._memories[step], own.corrections)
+            self.change.parameters.copy_(own.corrections)
+            self.graphs["correct", step]()
         for index, count in enumerate(counts.tolist()):
             if index % STEPS_PER_LOAD == 0:
                 loaded = rows[index : index + STEPS_PER_LOAD]
@@ -106,8 +116,10 @@ class Lane(LoopPath):
     def _begin(self, step: LocalStep) -> None:
         torch._foreach_copy_(self._parameters, self._starts)
         forget(self._memories[step])
-        for buffer, first in zip(self._buffers, self._first_buffers, strict=True):
-            buffer.copy_(first)
+        _copy_by_type(self._buffers, self._first_buffers)
+
+    def _shift(self) -> None:
+        shift(self.module, self.change.parameters, self._sent_buffers + self.change.buffers)
 
     def _step(self, count: int, step: LocalStep) -> None:
         losses = self._losses(self._rows.index_select(0, self._cursor)[:, :count], [count])
@@ -124,8 +136,9 @@ class Lane(LoopPath):
     ) -> None:
         """The rate is read from the card, since a graph would keep a number for ever."""
         if not step.is_plain:
-            values = [value[None] for value in values]
-            copies = [gradient.clone()[None] for gradient in gradients]
+            # A list takes one kernel only if the shapes match, and `clone` would take one each.
+            lists = values, torch._foreach_mul(gradients, 1.0), starts
+            values, copies, starts = ([tensor[None] for tensor in it] for it in lists)
             gradients = step.direction(values, copies, starts, memory)
         torch._foreach_sub_(values, torch._foreach_mul(gradients, self.lr))
 
@@ -134,7 +147,9 @@ class Lane(LoopPath):
         moves = torch._foreach_sub(self._parameters, self._starts)
         self.change.parameters.copy_(flatten(moves, torch.float32))
         if self._buffers:
-            self.change.buffers.copy_(buffer_changes(self._buffers, self._sent_buffers))
+            drift = self.change.buffers
+            _copy_by_type(unflatten(drift, self._buffers), self._buffers)
+            drift.copy_(buffer_changes([drift], self._sent_buffers))
 
 
 class LanesPath(TrainingPath):
@@ -158,6 +173,8 @@ class LanesPath(TrainingPath):
         count = min(MAX_LANES, workload.largest_cohort, budget // lane_bytes)
         if not count:
             raise UnsupportedError("a copy of the model's step does not fit a quarter of the card")
+        # In the lanes' layout, or each user would copy and subtract the weights tensor by tensor.
+        self.module = LoopPath(workload).module
         self._sent_buffers = flatten(buffers(self.module).values(), torch.float64).to(self.device)
         self._lanes = [
             Lane(workload, self.module, self._sent_buffers, self.stream_type(self.device))
@@ -165,6 +182,7 @@ class LanesPath(TrainingPath):
         ]
         self._group_size = budget // model_bytes
         self._shared: torch.Tensor | None = None
+        self._warmed: set[Name] = set()
         self._is_checked = self._runs_eagerly = False
 
     @contextmanager
@@ -175,7 +193,9 @@ class LanesPath(TrainingPath):
         for lane in self._lanes:
             lane.graphs.clear()
             lane.stream.renew()
-        self._is_checked = True
+        torch.cuda.empty_cache()  # a capture that runs short of memory cannot reclaim theirs
+        self._warmed.clear()
+        self._shared, self._is_checked = None, True
 
     def reference(self) -> Workload:
         """These are the loop's own steps, so they must agree with it in any precision."""
@@ -186,15 +206,16 @@ class LanesPath(TrainingPath):
         self._sent_buffers.copy_(torch.as_tensor(state.buffers))
         self._share(schedule.shared)
         users = np.arange(len(schedule.steps))
+        # An upload waits for the card, so it comes before the card has work.
+        shares = None if weights is None else torch.from_numpy(weights).to(self.device)
         updates = []
         for first in range(0, len(users), self._group_size):
             group = slice(first, first + self._group_size)
             parameters, drifts = self._train_group(schedule, users[group])
             failed = ~(parameters.sum(dim=1) + drifts.sum(dim=1)).isfinite()
             change = [part.masked_fill_(failed[:, None], 0) for part in (parameters, drifts)]
-            if weights is not None:
-                shares = torch.from_numpy(weights[group]).to(self.device)
-                change = [shares.to(part.dtype) @ part for part in change]
+            if shares is not None:
+                change = [shares[group].to(part.dtype) @ part for part in change]
             updates.append(
                 CohortUpdate(
                     ModelState._make(map(self.handed_over, change)), self.handed_over(failed)
@@ -215,7 +236,7 @@ class LanesPath(TrainingPath):
         }
         for lane, members in dealt.items():
             theirs = np.concatenate([counts[user] for user in users[members]])
-            self._capture_missing(lane, lane.pieces(theirs, schedule.step))
+            self._capture_missing(lane, lane.pieces(theirs, schedule.step, schedule.personal))
             lane.lr.fill_(schedule.step.lr)
 
         def queue(lane: Lane, members: Indices) -> Iterator[None]:
@@ -230,10 +251,13 @@ class LanesPath(TrainingPath):
         )
         return changes
 
-    def _capture_missing(self, lane: Lane, pieces: dict[tuple[object, ...], Work]) -> None:
+    def _capture_missing(self, lane: Lane, pieces: dict[Name, Work]) -> None:
         for name in (name for name in pieces if name not in lane.graphs):
+            # cuDNN sets itself up once a shape, for all lanes, and a module may do so once a copy.
+            warm_up = name not in self._warmed or not lane.graphs
+            self._warmed.add(name)
             try:
-                lane.graphs[name] = lane.capture(pieces[name])
+                lane.graphs[name] = lane.capture(pieces[name], warm_up)
             except RuntimeError as error:
                 if not self._is_checked:
                     raise UnsupportedError(
@@ -253,3 +277,10 @@ class LanesPath(TrainingPath):
             assert self._workload.objective
             self._workload.objective.begin(self._shared)
         self._shared.copy_(torch.from_numpy(values))
+
+
+def _copy_by_type(targets: Tensors, sources: Tensors) -> None:
+    """Take a kernel for each type. One call with all would take a kernel for each tensor."""
+    for dtype in dict.fromkeys(source.dtype for source in sources):
+        chosen = [index for index, source in enumerate(sources) if source.dtype == dtype]
+        torch._foreach_copy_([targets[it] for it in chosen], [sources[it] for it in chosen])

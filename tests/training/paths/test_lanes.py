@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.zoo import ZOO, example
 from fedrobust.models.state import read_state
@@ -47,7 +48,7 @@ class TracedStream:
     def seed(self, key):
         self._generator.manual_seed(key)
 
-    def capture(self, work):
+    def capture(self, work, warm_up):
         with self._own_generator():
             trace = make_fx(lambda: work())()
         return self.eager(torch.no_grad()(trace))
@@ -131,6 +132,78 @@ def test_objectives_draw_by_user_and_see_each_rounds_shared_values():
     for seed in (0, 1):
         shared = np.random.default_rng(seed).normal(size=(3, 2)).astype(np.float32)
         assert_same(paths, module, replace(schedule, shared=shared), weights)
+
+
+def test_the_renyi_objective_passes_the_check_and_then_takes_the_servers_values():
+    module, data = nn.Linear(6, 3), replace(random_federation([8, 4]), groups=np.arange(12) % 2)
+    paths = list(both(module, data, Renyi))
+    select.check_against_loop(paths[0], paths[0].reference())
+    shared = np.random.default_rng(1).normal(size=(3, 4)).astype(np.float32)  # with absent groups
+    assert_same(paths, module, replace(schedule_for(data, 8), shared=shared), None)
+
+
+def test_a_shape_is_warmed_up_in_one_lane_and_again_after_the_check(monkeypatch):
+    module, data = nn.Linear(6, 3), random_federation([12, 12])
+    path, _ = both(module, data)
+    select.check_against_loop(path, path.reference())
+    warm_ups, capture = [], LanesPath.stream_type.capture
+
+    def noted(stream, work, warm_up):
+        warm_ups.append(warm_up)
+        return capture(stream, work, warm_up)
+
+    monkeypatch.setattr(LanesPath.stream_type, "capture", noted)
+    path.train(read_state(module), schedule_for(data, 8), None)
+    assert warm_ups == [True] * 4 + [True, False, False, False]
+
+
+def test_nothing_is_uploaded_once_the_lanes_have_work(monkeypatch):
+    module, data = nn.Linear(6, 3), random_federation([8, 4])
+    path, _ = both(module, data)
+    take_turns = LanesPath.stream_type.take_turns
+
+    def then_no_uploads(queues):
+        take_turns(queues)
+        monkeypatch.delattr(torch, "from_numpy")
+
+    monkeypatch.setattr(LanesPath.stream_type, "take_turns", then_no_uploads)
+    path.train(read_state(module), schedule_for(data, 8), np.array([0.5, 0.5]))
+
+
+class Kernels(TorchDispatchMode):
+    """Counts as CUDA does: a list takes one kernel only if its types and layouts all match."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_one = True
+        if "_foreach" in func.__name__:
+            lists = [it for it in args if isinstance(it, list)]
+            layouts = [[(it.shape, it.stride()) for it in tensors] for tensors in lists]
+            is_one = all(it == layouts[0] for it in layouts)
+            is_one &= all(len({it.dtype for it in tensors}) == 1 for tensors in lists)
+        if not func.is_view:
+            self.count += 1 if is_one else len(args[0])
+        return func(*args, **kwargs or {})
+
+
+def test_more_layers_take_no_more_kernels_to_begin_and_end_a_user():
+    def kernels(norms):
+        layers = [nn.BatchNorm2d(2) for _ in range(norms)]
+        module = nn.Sequential(
+            nn.Unflatten(1, (2, 3, 1)), nn.Conv2d(2, 2, (3, 1)), *layers, nn.Flatten(),
+            nn.Linear(2, 3),
+        )  # fmt: skip
+        data = random_federation([8])
+        path, _ = both(module, data)
+        schedule = schedule_for(data, 8)
+        pieces = path._lanes[0].pieces(schedule.counts[:0], schedule.step, schedule.personal)
+        with Kernels() as counted:
+            for work in pieces.values():
+                work()
+        return counted.count
+
+    assert kernels(1) == kernels(4)
 
 
 @pytest.mark.parametrize(
