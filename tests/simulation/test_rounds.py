@@ -169,6 +169,19 @@ def test_the_callers_modes_of_pytorch_change_nothing(mode):
     assert np.array_equal(inside.users["loss"], plain.users["loss"])
 
 
+@pytest.mark.usefixtures("no_kernels")
+def test_a_model_may_set_the_flags_of_cudnn_and_the_callers_come_back(monkeypatch):
+    class Flagged(nn.Linear):
+        def forward(self, x):
+            with torch.backends.cudnn.flags(enabled=False):
+                return super().forward(x)
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    assert simulate(DATA, Flagged(6, 3)).summary["users_failed"] == 0
+    assert torch.backends.cudnn.benchmark
+    assert torch.backends.cudnn.allow_tf32
+
+
 def test_an_error_in_the_model_surfaces_with_its_traceback():
     class Faulty(nn.Linear):
         def forward(self, x):
