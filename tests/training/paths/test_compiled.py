@@ -17,8 +17,8 @@ from benchmarks.nets import NETS
 from fedrobust.models.constants import Constant
 from fedrobust.models.state import read_state
 from fedrobust.training.paths import select
-from fedrobust.training.paths.base import Workload
-from fedrobust.training.paths.compiled import convolution, dealt, launches, path
+from fedrobust.training.paths.base import UnsupportedError, Workload
+from fedrobust.training.paths.compiled import convolution, dealt, launches, path, stored
 from fedrobust.training.paths.compiled.convolution import Convolutions
 from fedrobust.training.paths.compiled.dealing import IDLE, deal
 from fedrobust.training.paths.compiled.path import CompiledPath
@@ -42,6 +42,12 @@ STEPS_PER_ROUND = 1450
 def traced_only(monkeypatch):
     """Like compiled code, a trace keeps its tensors and its numbers, and forgets all the Python."""
     monkeypatch.setattr(torch, "compile", lambda trace, **_: trace)
+
+
+@pytest.fixture(autouse=True)
+def small_tensors_count_as_large(monkeypatch):
+    monkeypatch.setattr(stored, "MIN_SIZE", 0)
+    monkeypatch.setattr(stored, "MIN_SPREAD", 4)
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=12), st.integers(1, 5))
@@ -179,6 +185,42 @@ def test_inductor_compiles_the_step(monkeypatch):
     with built.without_dropout():
         assert_each_user_matches(built, module, data, schedule_for(data, 4, lr=0.02), 1e-3)
     assert not torch.are_deterministic_algorithms_enabled()
+    assert not torch._inductor.config.deterministic
+
+
+@pytest.mark.usefixtures("traced_only")
+def test_each_operand_of_a_convolution_is_stored_once_for_all_its_readers(monkeypatch):
+    traces = []
+    monkeypatch.setattr(torch, "compile", lambda trace, **_: traces.append(trace) or trace)
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.ReLU(inplace=True), nn.Conv2d(3, 3, 2)
+    module, data = nn.Sequential(*layers, nn.Flatten()), random_federation(SIZES, (2, 3, 3))
+    built = path_for(CompiledPath, module, data)
+    assert_each_user_matches(built, module, data, schedule_for(data, 4, lr=0.02), 1e-3)
+
+    nodes = traces[0].graph.nodes
+    kernels = [it for it in nodes if str(it.target).startswith("fedrobust")]
+    sources = {stored._source(operand) for it in kernels for operand in it.args[:2]}
+    marks = {it for it in nodes if it.target is stored.force_stride_order}
+    assert len(kernels) == 5
+    assert all(it in marks or it.op == "placeholder" for it in sources)
+    assert all(len(it.args[0].users) == 1 for it in marks)
+    assert any(it.args[0].meta["val"].shape == (built.width, 3) for it in marks)  # a norm's mean
+
+
+def test_the_logic_gets_another_start_where_rounding_has_spoilt_one(monkeypatch):
+    starts = []
+
+    def check(_, workload):
+        starts.append(read_state(workload.module).parameters)
+        if len(starts) < 3:
+            raise UnsupportedError
+
+    monkeypatch.setattr(path, "check_against_loop", check)
+    module, data = one_convolution()
+    path_for(path._check_logic, module, data)
+    assert len({start.tobytes() for start in starts}) == len(starts) == 3
+    assert np.array_equal(read_state(module).parameters, starts[0])
 
 
 def failing(*_, **__):
