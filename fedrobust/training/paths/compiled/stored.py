@@ -37,7 +37,7 @@ def _worth_storing(trace: GraphModule) -> Iterator[Node]:
             yield from (it for it in sources.values() if _is_pytorchs(it))
         elif _is_pointwise(node) and _size(node) >= MIN_SIZE:
             for operand, source in sources.items():
-                is_new = _is_pointwise(source) and not source.target._schema.is_mutable
+                is_new = _is_pointwise(source) and not source.is_impure()
                 if is_new and MIN_SPREAD * _size(operand) <= _size(node):
                     yield source
 
