@@ -72,11 +72,11 @@ class BatchedPath(TrainingPath):
 
     @abstractmethod
     def pack(self, flat: torch.Tensor) -> torch.Tensor:
-        """Turn the model's flat parameters into one row of a workspace."""
+        """Turn the model's flat parameters into a row of a workspace, along the last axis."""
 
     @abstractmethod
     def unpack(self, row: torch.Tensor) -> torch.Tensor:
-        """Undo `pack`, along the last axis."""
+        """Undo `pack`."""
 
     def overwrite(self, parameters: torch.Tensor, values: torch.Tensor) -> None:
         """Set the leading rows of a workspace."""
@@ -106,7 +106,7 @@ class BatchedPath(TrainingPath):
             users = order[members]
             own = schedule.personal.select(places[members])
             firsts = self._own_starts(own, sent) or starts
-            corrections = None if own.corrections is None else self._packed_rows(own.corrections)
+            corrections = None if own.corrections is None else self.pack(own.corrections)
             begun = Beginning(firsts, start, corrections)
             ends = self.train_users(space, len(users), moments, begun, schedule.step)
             changes = [end.sub_(first) for end, first in zip(ends, sent, strict=True)]
@@ -196,13 +196,10 @@ class BatchedPath(TrainingPath):
     def _own_starts(self, own: Personal, sent: Tensors) -> Tensors:
         if own.parameters is None or own.buffers is None:
             return []
-        starts = [self._packed_rows(own.parameters).add_(sent[0])]
+        starts = [self.pack(own.parameters).add_(sent[0])]
         if self.statistics:
             starts.append(self.statistics.as_held(sent[1] + self.statistics.among(own.buffers)))
         return starts
-
-    def _packed_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        return torch.stack([self.pack(row) for row in rows])
 
     def _unpacked(self, changes: Tensors) -> Tensors:
         buffers = [self.statistics.as_all_buffers(changes[1])] if self.statistics else []

@@ -25,7 +25,7 @@ from fedrobust.training.paths.select import choose_path
 from fedrobust.training.paths.vmap import attention, norms
 from fedrobust.training.paths.vmap.path import VmappedPath
 from tests.support.data import random_federation
-from tests.support.oracles import DEVICE, schedule_for
+from tests.support.oracles import DEVICE, build_path, schedule_for
 from tests.training.paths.small_models import MODELS, SIZES, TOKENS, small
 from tests.training.paths.textbook import assert_each_user_matches, path_for
 
@@ -338,3 +338,13 @@ def test_the_choice_on_a_cpu_and_for_runs_of_format_1(make, now, in_format_1, mo
     monkeypatch.setattr("fedrobust.training.paths.onednn.mkl_is_slow_here", lambda: False)
     for format_1, expected in ((False, now), (True, in_format_1)):
         assert type(path_for(choose_path, *make(), format_1=format_1)[0]) is expected
+
+
+@pytest.mark.parametrize("kind", [NumbaPath, DealtPath])
+def test_many_users_parameters_are_packed_at_once(kind):
+    module, data = small("CNN with dropout")
+    path = path_for(kind, module, data) if kind is DealtPath else build_path(kind, module, data, 4)
+    rows = torch.randn(3, len(read_state(module).parameters), device=path.device)
+    packed = path.pack(rows)
+    assert torch.equal(packed[1], path.pack(rows[1]))
+    assert torch.equal(path.unpack(packed), rows)

@@ -98,7 +98,8 @@ class FusedPath(BatchedPath):
         self._destinations = sources.argsort()[:count].to(self.device)
 
     def pack(self, flat: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.pad(flat, (0, 1)).index_select(0, self._sources)
+        sources = self._sources.expand(*flat.shape[:-1], -1)
+        return torch.nn.functional.pad(flat, (0, 1)).gather(-1, sources)
 
     def unpack(self, row: torch.Tensor) -> torch.Tensor:
         return row.index_select(-1, self._destinations)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedrobust.models.loss import Loss
-from fedrobust.models.state import flatten, trainable, unflatten
+from fedrobust.models.state import trainable, unflatten
 from fedrobust.models.tasks import overrides
 from fedrobust.training.paths.statistics import RunningStatistics
 from fedrobust.training.paths.vmap.dropout import Dropout, Tables
@@ -78,8 +78,8 @@ class StackedModel:
                 vars(part)["flatten_parameters"] = _do_nothing
 
     def pack(self, flat: Tensor) -> Tensor:
-        parts = zip(unflatten(flat, self._template), self._axes, strict=True)
-        return flatten((part.permute(axes) for part, axes in parts), torch.float32)
+        parts = unflatten(flat.reshape(-1, self.size), self._template)
+        return self.rows(parts).float().view(flat.shape)
 
     def unpack(self, row: Tensor) -> Tensor:
         views = self.views(row.view(-1, row.shape[-1]))
