@@ -23,7 +23,6 @@ from fedrobust.runtime.placement import JobSize, place
 from fedrobust.runtime.start import start_workers
 from fedrobust.simulation.scheduler import nodes_on, simulated_node
 from fedrobust.training.paths import select
-from fedrobust.training.paths.lanes import LanesPath
 from fedrobust.training.trainer import TrainerSetup
 
 
@@ -48,7 +47,7 @@ def _allowed_paths(trial: Trial) -> AbstractContextManager[object]:
     if not trial.contender.lanes_only:
         return nullcontext()
     assert trial.contender.processes == 0, "the patch would not reach a worker"
-    return patch.object(select, "_candidates", lambda *_: ([LanesPath], []))
+    return patch.object(select, "_candidates", lambda workload: (select.lanes_for(workload), []))
 
 
 def _train(trial: Trial, data: Federation) -> nn.Module:

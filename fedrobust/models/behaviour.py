@@ -39,11 +39,13 @@ class Behaviour:
         irregular: Why each user needs a copy of their own on the per-user loop, if they do.
         changing: The frozen parameters that training changes, which must travel like buffers.
         changes_buffers: Whether training changes those, or any buffer.
+        is_replayable: Whether a recording of a step's kernels does all that the step does.
     """
 
     irregular: str = ""
     changing: tuple[str, ...] = ()
     changes_buffers: bool = False
+    is_replayable: bool = True
 
 
 def examine(module: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Behaviour:
@@ -55,10 +57,12 @@ def examine(module: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> B
         perturb(moved, 1.0)
         with suppress(_PassError):  # such weights may be outside what the model can take
             findings.append(_Trial(moved, its_loss, inputs, targets).run())
-    reasons = [_visible_irregularity(module, loss), *(it.irregular for it in findings)]
+    visible = _visible_irregularity(module, loss)
+    reason = next(filter(None, [visible, *(it.irregular for it in findings)]), "")
     changing = dict.fromkeys(name for it in findings for name in it.changing)
     changes_buffers = any(it.changes_buffers for it in findings)
-    return Behaviour(next(filter(None, reasons), ""), tuple(changing), changes_buffers)
+    is_replayable = not visible and all(it.is_replayable for it in findings)
+    return Behaviour(reason, tuple(changing), changes_buffers, is_replayable)
 
 
 @torch.no_grad()
@@ -178,15 +182,16 @@ class _Trial:
         reasons = [
             *(f"the model changes {name} as it trains" for name in parameters + changed_attributes),
             *(f"the model changes {name} in evaluation" for name in in_evaluation),
-            *(f"{name} gets no gradient" for it in passes for name in it.unused),
         ]
-        if any(it.has_own_backward for it in passes):
-            reasons.append("the model has a backward pass of its own")
         if draws_elsewhere:
             reasons.append("the model draws from NumPy's or Python's generator")
+        is_replayable = not reasons
+        reasons += [f"{name} gets no gradient" for it in passes for name in it.unused]
+        if any(it.has_own_backward for it in passes):
+            reasons.append("the model has a backward pass of its own")
         frozen = tuple(name for name in parameters if name not in start.trainable)
         changes_buffers = any(name not in start.trainable for name in changed)
-        return Behaviour(next(iter(reasons), ""), frozen, changes_buffers)
+        return Behaviour(next(iter(reasons), ""), frozen, changes_buffers, is_replayable)
 
     def _train(self) -> _Pass:
         value = _training_loss(self._module, self._loss, self._inputs, self._targets)

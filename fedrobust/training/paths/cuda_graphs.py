@@ -115,7 +115,7 @@ class GraphStream:
             with _no_collection(collect=False), _own_workspaces():
                 graph.capture_begin(self._pool)
                 try:
-                    with _refusing_to_wait():
+                    with _refusing_to_wait(), _refusing_host_draws():
                         work()
                 except BaseException:
                     self.renew()  # this graph may be the only one that holds the pool
@@ -167,6 +167,15 @@ def _refusing_to_wait() -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(usual)
+
+
+@contextmanager
+def _refusing_host_draws() -> Iterator[None]:
+    """A graph would repeat one draw for ever, as of which layers LayerDrop skips."""
+    before = torch.get_rng_state()
+    yield
+    if not torch.equal(torch.get_rng_state(), before):
+        raise RuntimeError("the model draws random numbers on the CPU")
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from fedrobust.models.constants import Constant
 from fedrobust.models.state import buffers, flatten, trainable, unflatten, write_state
 from fedrobust.training.local_step import LocalStep, Memory, Tensors, forget, set_correction
 from fedrobust.training.paths.base import TrainingPath, UnsupportedError, Workload
-from fedrobust.training.paths.cuda_graphs import GraphStream
+from fedrobust.training.paths.cuda_graphs import GraphStream, require_bf16_tensor_cores
 from fedrobust.training.paths.loop import LoopPath, buffer_changes, shift
 from fedrobust.training.requests import CohortUpdate, Weights
 from fedrobust.training.schedule import Personal, Schedule
@@ -159,6 +159,8 @@ class LanesPath(TrainingPath):
     stream_type = GraphStream
 
     def __init__(self, workload: Workload) -> None:
+        # A step that can be replayed needs no fresh copy of the model for each user.
+        workload = replace(workload, behaviour=None)
         super().__init__(workload)
         if any(isinstance(it, nn.RNNBase) and it.dropout for it in self.module.modules()):
             raise UnsupportedError("cuDNN keeps one state for the dropout of all recurrent layers")
@@ -199,7 +201,7 @@ class LanesPath(TrainingPath):
 
     def reference(self) -> Workload:
         """These are the loop's own steps, so they must agree with it in any precision."""
-        return replace(self._workload, behaviour=None)
+        return self._workload
 
     def train(self, state: ModelState, schedule: Schedule, weights: Weights) -> CohortUpdate:
         write_state(self.module, state)
@@ -277,6 +279,12 @@ class LanesPath(TrainingPath):
             assert self._workload.objective
             self._workload.objective.begin(self._shared)
         self._shared.copy_(torch.from_numpy(values))
+
+
+class Bf16LanesPath(LanesPath):
+    def __init__(self, workload: Workload) -> None:
+        require_bf16_tensor_cores(workload.examples.device)
+        super().__init__(replace(workload, precision="bf16"))
 
 
 def _copy_by_type(targets: Tensors, sources: Tensors) -> None:

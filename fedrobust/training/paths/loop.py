@@ -176,6 +176,7 @@ class LoopPath(TrainingPath):
             for batches, sizes, key in zip(rows, counts, schedule.keys, strict=True):
                 with seeded_globals(int(key)) if self.is_irregular else nullcontext():
                     generator.manual_seed(int(key))
+                    torch.default_generator.manual_seed(int(key))  # a model on a GPU may use it too
                     if self.objective:
                         self.objective.begin(shared)
                     yield self._losses(batches[:, : sizes.max()], sizes.tolist())

@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 from fedrobust._util.errors import first_line
+from fedrobust.data.labels import CLASSIFICATION
 from fedrobust.training.paths.agreement import check_against_loop
 from fedrobust.training.paths.base import TrainingPath, Workload
-from fedrobust.training.paths.lanes import LanesPath
+from fedrobust.training.paths.lanes import Bf16LanesPath, LanesPath
 from fedrobust.training.paths.loop import LoopPath
 from fedrobust.training.paths.onednn import OneDnnPath, gains_from_onednn
 from fedrobust.training.paths.vmap.path import VmappedPath
@@ -20,9 +21,12 @@ STEPS_THAT_REPAY_COMPILING = 1_100_000
 
 def choose_path(workload: Workload) -> tuple[TrainingPath, list[str]]:
     """Return the path, and why each faster one was set aside."""
-    if workload.behaviour and workload.behaviour.irregular:
-        return LoopPath(workload), [workload.behaviour.irregular]
-    candidates, reasons = _candidates(workload)
+    behaviour = workload.behaviour
+    if behaviour and behaviour.irregular:
+        can_replay = behaviour.is_replayable and _has_lanes(workload)
+        candidates, reasons = lanes_for(workload) if can_replay else [], [behaviour.irregular]
+    else:
+        candidates, reasons = _candidates(workload)
     for candidate in candidates:
         try:
             with warnings.catch_warnings():
@@ -31,7 +35,9 @@ def choose_path(workload: Workload) -> tuple[TrainingPath, list[str]]:
                 path = candidate(workload)
                 check_against_loop(path, workload)
         except Exception as error:  # tracers, compilers and drivers raise whatever they like
-            reasons.append(f"{candidate.name} set aside: {first_line(error)}")
+            reason = f"{candidate.name} set aside: {first_line(error)}"
+            if reason not in reasons:
+                reasons.append(reason)
         else:
             return path, reasons
     return LoopPath(workload), reasons
@@ -39,9 +45,8 @@ def choose_path(workload: Workload) -> tuple[TrainingPath, list[str]]:
 
 def _candidates(workload: Workload) -> tuple[list[type[TrainingPath]], list[str]]:
     """Order the paths by rule, never by a timing, so that a run repeats and resumes bit for bit."""
-    device = workload.examples.device
-    has_lanes = device.type == "cuda" and not workload.format_1
-    lanes: list[type[TrainingPath]] = [LanesPath] if has_lanes else []
+    device, has_lanes = workload.examples.device, _has_lanes(workload)
+    lanes = lanes_for(workload) if has_lanes else []
     if workload.objective:
         return lanes, [] if lanes else ["only the loop runs a local objective"]
     # vmap makes grouped convolutions, which are slow on a card, and does without cuDNN's RNNs.
@@ -58,15 +63,33 @@ def _candidates(workload: Workload) -> tuple[list[type[TrainingPath]], list[str]
         return general, [f"fused kernels set aside: {first_line(error)}"]
 
 
-def repays_compiling(workload: Workload) -> bool:
-    """The gain comes from the convolution's kernels, which need bf16 for their speed."""
-    parts = list(workload.module.modules())
+def _has_lanes(workload: Workload) -> bool:
+    return workload.examples.device.type == "cuda" and not workload.format_1
+
+
+def lanes_for(workload: Workload) -> list[type[TrainingPath]]:
+    """Not every model runs under autocast, so those that refuse it get lanes without."""
+    tries_bf16 = workload.precision == "auto" and _suits_bf16(workload)
+    return [Bf16LanesPath, LanesPath] if tries_bf16 else [LanesPath]
+
+
+def _suits_bf16(workload: Workload) -> bool:
+    """Convolutional classifiers gain much, and keep their errors. An amount would lose digits."""
+    parts, is_default = list(workload.module.modules()), workload.precision == "auto"
+    classifies = workload.examples.task == CLASSIFICATION and not workload.objective
     return (
-        workload.user_steps >= STEPS_THAT_REPAY_COMPILING
-        and workload.precision != "float32"
-        and not workload.is_personal  # a row's next user would need a start of their own
+        (workload.precision == "bf16" or (is_default and classifies))
         and any(isinstance(part, nn.Conv2d) for part in parts)
         and not any(isinstance(part, nn.RNNBase) for part in parts)
+    )
+
+
+def repays_compiling(workload: Workload) -> bool:
+    """The gain comes from the convolution's kernels, which need bf16 for their speed."""
+    return (
+        workload.user_steps >= STEPS_THAT_REPAY_COMPILING
+        and not workload.is_personal  # a row's next user would need a start of their own
+        and _suits_bf16(workload)
     )
 
 

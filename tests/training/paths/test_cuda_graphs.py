@@ -70,6 +70,12 @@ def test_a_model_may_wait_as_long_as_it_is_not_being_captured(card, capture):
     capture(lambda: card.is_capturing or card.wait())
 
 
+def test_a_draw_on_the_cpu_is_not_captured(card):
+    with pytest.raises(RuntimeError, match="draws random numbers on the CPU"):
+        GraphStream(CARD).capture(lambda: torch.rand([]) < 0.1, warm_up=False)
+    assert not card.is_capturing
+
+
 def test_a_wait_is_refused_before_cuda_sees_it_and_its_pool_is_not_used_again(card, capture):
     with pytest.raises(RuntimeError, match="synchronizing"):
         capture(card.wait)

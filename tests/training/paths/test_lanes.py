@@ -11,6 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.zoo import ZOO, example
+from fedrobust import Federation
+from fedrobust.models.behaviour import examine
+from fedrobust.models.loss import Loss
 from fedrobust.models.state import read_state
 from fedrobust.objectives import PgdTraining, Renyi, Wasserstein
 from fedrobust.training.paths import lanes, select
@@ -218,6 +221,62 @@ def test_what_a_graph_cannot_replay_is_left_to_the_loop(name, objective, reason)
     path, _ = both(WORKING[name](), random_federation(SIZES), objective)
     with pytest.raises(UnsupportedError, match=reason):
         select.check_against_loop(path, path.reference())
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("unused layer", LanesPath),
+        ("gradient reversal", LanesPath),
+        ("layer used by some batches", LoopPath),
+        ("reentrant checkpoint", LoopPath),
+        ("clamped weights", LoopPath),
+        ("kept activations", LoopPath),
+        ("backward hook", LoopPath),
+    ],
+)
+def test_an_irregular_model_takes_lanes_if_a_graph_does_all_that_it_does(name, kind, monkeypatch):
+    monkeypatch.setattr(select, "_has_lanes", lambda _: True)
+    module, data = WORKING[name](), random_federation(SIZES)
+    batch = (torch.from_numpy(it[:8]) for it in (data.features, data.labels))
+    behaviour = examine(module, Loss(), *batch)
+    assert behaviour.irregular or kind is LoopPath
+
+    def chosen(workload):
+        return select.choose_path(replace(workload, behaviour=behaviour))[0]
+
+    paths = [build_path(it, module, data, 8, device=DEVICE) for it in (chosen, LoopPath)]
+    assert type(paths[0]) is kind
+    if kind is LanesPath:
+        assert_same(paths, module, schedule_for(data, 8, epochs=2, **EVERYTHING), None)
+
+
+class NeedsFloat32(nn.Module):
+    def forward(self, x):
+        assert x.dtype == torch.float32
+        return x
+
+
+@pytest.mark.parametrize(
+    ("middle", "task", "precision"),
+    [
+        (nn.ReLU(), "classification", "bf16"),
+        (NeedsFloat32(), "classification", "tf32"),
+        (nn.ReLU(), "regression", "tf32"),
+    ],
+)
+def test_only_convolutional_classifiers_that_allow_it_take_bf16_unasked(
+    middle, task, precision, monkeypatch
+):
+    monkeypatch.setattr(select, "_candidates", lambda workload: (select.lanes_for(workload), []))
+    layers = nn.Unflatten(1, (2, 3, 1)), nn.Conv2d(2, 2, 1), middle, nn.Flatten()
+    module, data = nn.Sequential(*layers, nn.Linear(6, 3)), random_federation(SIZES)
+    if task == "regression":
+        module.append(nn.Linear(3, 1))
+        data = Federation.from_arrays(data.features, data.features[:, 0], data.users.repeat(SIZES))
+    path, _ = build_path(select.choose_path, module, data, 8, "auto", DEVICE)
+    assert isinstance(path, LanesPath)
+    assert path.precision == precision
 
 
 def test_graphs_of_the_first_check_are_not_kept_and_a_later_failure_runs_eagerly(
