@@ -15,9 +15,10 @@ from torch.nn import functional
 import fedrobust
 from benchmarks import text_nets
 from benchmarks.nets import NETS
+from fedrobust._util.indices import Indices
 from fedrobust._util.randomness import user_keys
 from fedrobust.aggregators.sampling import draw_cohort
-from fedrobust.data.federation import Federation, Indices
+from fedrobust.data.federation import Federation
 from fedrobust.data.labels import CLASSIFICATION, SEQUENCE
 from fedrobust.data.scaling import fit_scaling, scaling_kind, take_totals
 from fedrobust.data.split import TEST, TRAIN, ExampleRange, Split, split_users

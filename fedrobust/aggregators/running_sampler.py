@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from fedrobust._util.arrays import Arrays
+from fedrobust._util.indices import Indices
 from fedrobust.aggregators.base import Population, Vector
 from fedrobust.aggregators.running_rule import attributes_of, calling, unsaveable
 from fedrobust.aggregators.sampling import Draw, Sample, Sampler
-from fedrobust.data.federation import Indices
 from fedrobust.errors import InputError
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedrobust._util.errors import require_between, require_positive
+from fedrobust._util.indices import Indices
 from fedrobust._util.randomness import Purpose, generator
 from fedrobust.aggregators.base import Population, Vector
-from fedrobust.data.federation import Indices
 from fedrobust.minmax import project_simplex
 from fedrobust.settings import Settings
 

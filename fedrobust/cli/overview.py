@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from fedrobust._util.files import atomic_write
-from fedrobust.data.federation import SPLITS, Federation, Indices
+from fedrobust._util.indices import Indices
+from fedrobust.data.columns import SPLITS
+from fedrobust.data.federation import Federation
 from fedrobust.data.labels import CLASSIFICATION, MULTILABEL, PADDING, REGRESSION, SEQUENCE
 from fedrobust.data.partition import as_classes
 

@@ -9,7 +9,8 @@ from fedrobust._util.errors import reading
 from fedrobust._util.terminal import notices
 from fedrobust.data import named
 from fedrobust.data.cache import converted
-from fedrobust.data.federation import SPLIT_WORDS, Federation
+from fedrobust.data.columns import SPLIT_WORDS
+from fedrobust.data.federation import Federation
 from fedrobust.data.leaf import read_shards
 from fedrobust.data.readers import holds_images, read_npz, read_parquet
 from fedrobust.errors import InputError

@@ -9,7 +9,8 @@ import numpy as np
 from fedrobust._util.errors import first_line, reading
 from fedrobust.data import named
 from fedrobust.data.cache import cached, converted
-from fedrobust.data.federation import TEST, TRAIN, Federation, require_size
+from fedrobust.data.columns import TEST, TRAIN, require_size
+from fedrobust.data.federation import Federation
 from fedrobust.data.labels import CLASSIFICATION
 from fedrobust.errors import InputError
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedrobust.data.federation import SPLIT_WORDS, TRAIN
+from fedrobust.data.columns import SPLIT_WORDS, TRAIN
 from fedrobust.errors import InputError
 
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedrobust.data.federation import SPLITS, TEST, TRAIN, VALIDATION, Federation, group_by_user
+from fedrobust.data.columns import SPLITS, TEST, TRAIN, VALIDATION, group_by_user
+from fedrobust.data.federation import Federation
 from fedrobust.data.labels import REGRESSION, are_class_numbers
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from fedrobust._util.errors import reading
 from fedrobust._util.terminal import notices
 from fedrobust.data.cache import converted
-from fedrobust.data.federation import SPLIT_WORDS, TRAIN, Federation
+from fedrobust.data.columns import SPLIT_WORDS, TRAIN
+from fedrobust.data.federation import Federation
 from fedrobust.data.file_splits import named_split
 from fedrobust.data.labels import CLASSIFICATION, MAX_CLASSES
 from fedrobust.data.tables.names import listed

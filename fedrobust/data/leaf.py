@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedrobust._util.errors import reading
-from fedrobust.data.federation import Federation, require_size
+from fedrobust.data.columns import require_size
+from fedrobust.data.federation import Federation
 from fedrobust.data.file_splits import splits_of_files
 from fedrobust.data.labels import are_class_numbers, task_of_images
 from fedrobust.data.leaf_text import as_tokens, is_text

@@ -9,9 +9,11 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike, NDArray
 
 from fedrobust._util.errors import require_between, require_count, require_positive
+from fedrobust._util.indices import Indices
 from fedrobust._util.randomness import Purpose, generator
 from fedrobust._util.specs import parse_spec
-from fedrobust.data.federation import Federation, Indices, group_by_user
+from fedrobust.data.columns import group_by_user
+from fedrobust.data.federation import Federation
 from fedrobust.data.labels import PADDING
 from fedrobust.errors import InputError
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedrobust._util.errors import first_line
-from fedrobust.data.federation import Indices, require_size
+from fedrobust._util.indices import Indices
+from fedrobust.data.columns import require_size
 from fedrobust.errors import InputError
 
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "PPM")

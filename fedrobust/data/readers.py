@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from rich.progress import MofNCompleteColumn
 
 from fedrobust._util.errors import reading
+from fedrobust._util.indices import Indices
 from fedrobust._util.terminal import progress_bar
-from fedrobust.data.federation import TEST, TRAIN, Federation, Indices, group_by_user, require_size
+from fedrobust.data.columns import TEST, TRAIN, group_by_user, require_size
+from fedrobust.data.federation import Federation
 from fedrobust.data.file_splits import splits_of_files
 from fedrobust.data.labels import CLASSIFICATION, task_of_images
 from fedrobust.errors import InputError

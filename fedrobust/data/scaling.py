@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedrobust.data.federation import Federation, Indices
+from fedrobust._util.indices import Indices
+from fedrobust.data.federation import Federation
 
 NUMBERS_PER_PASS = 1 << 18
 PIXELS, TABLE, ARRAY, NONE = "pixels", "table", "array", "none"

@@ -14,7 +14,8 @@ from fedrobust._util.terminal import notices
 from fedrobust.data import named
 from fedrobust.data.array_files import is_idx, read_examples, require_options
 from fedrobust.data.cifar import load_cifar
-from fedrobust.data.federation import TEST, TRAIN, Federation
+from fedrobust.data.columns import TEST, TRAIN
+from fedrobust.data.federation import Federation
 from fedrobust.data.image_folders import read_image_folder
 from fedrobust.data.locating import Found, Kind, locate
 from fedrobust.data.partition import Partition

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedrobust._util.errors import require_choice
+from fedrobust._util.indices import Indices, concatenated_ranges
 from fedrobust._util.randomness import (
     Keys,
     Purpose,
@@ -15,10 +16,11 @@ from fedrobust._util.randomness import (
     shuffled_ranges,
     user_keys,
 )
-from fedrobust.data.federation import SPLITS, Federation, Indices, concatenated_ranges
-from fedrobust.data.federation import TEST as TEST
-from fedrobust.data.federation import TRAIN as TRAIN
-from fedrobust.data.federation import VALIDATION as VALIDATION
+from fedrobust.data.columns import SPLITS
+from fedrobust.data.columns import TEST as TEST
+from fedrobust.data.columns import TRAIN as TRAIN
+from fedrobust.data.columns import VALIDATION as VALIDATION
+from fedrobust.data.federation import Federation
 from fedrobust.errors import InputError
 from fedrobust.settings import Settings
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedrobust._util.arrays import ModelState
 from fedrobust._util.devices import is_on_device, to_host
-from fedrobust.data.federation import Indices
+from fedrobust._util.indices import Indices
 from fedrobust.flower.nodes import Request
 from fedrobust.flower.protocol import Reply
 from fedrobust.metrics.base import Metric

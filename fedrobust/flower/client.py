@@ -9,9 +9,9 @@ from flwr.clientapp import ClientApp
 
 from fedrobust._util.arrays import ModelState
 from fedrobust._util.devices import to_host
+from fedrobust._util.indices import Indices
 from fedrobust.algorithms.base import LocalAlgorithm
 from fedrobust.data.corruption import Corruption
-from fedrobust.data.federation import Indices
 from fedrobust.data.scaling import Scaling
 from fedrobust.data.split import ExampleRange, given_sizes
 from fedrobust.flower.protocol import decode

@@ -10,7 +10,8 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from fedrobust.data.federation import SPLITS, Indices, deal_by_size
+from fedrobust._util.indices import Indices, deal_by_size
+from fedrobust.data.columns import SPLITS
 from fedrobust.data.scaling import ScalingKind
 from fedrobust.data.split import Split
 from fedrobust.errors import FedrobustError

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedrobust._util.arrays import Arrays, ModelState
 from fedrobust._util.devices import to_host
+from fedrobust._util.indices import Indices
 from fedrobust._util.randomness import Purpose, generator
 from fedrobust._util.terminal import notices
 from fedrobust.aggregators.base import Aggregator, Cohort, Population, Vector
@@ -19,7 +20,6 @@ from fedrobust.aggregators.running_sampler import RunningSampler
 from fedrobust.aggregators.sampling import BySize, Poisson, Sampler, Uniform
 from fedrobust.aggregators.server_optimizers import ServerOptimizer
 from fedrobust.aggregators.server_step import combine, step
-from fedrobust.data.federation import Indices
 from fedrobust.flower.participants import Participants
 from fedrobust.results.checkpoint import ServerState
 

@@ -9,9 +9,9 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message
 
 from fedrobust._util.arrays import Arrays, joined, section
+from fedrobust._util.indices import Indices
 from fedrobust.aggregators.base import Vector
 from fedrobust.algorithms.base import LocalAlgorithm
-from fedrobust.data.federation import Indices
 from fedrobust.data.split import Split
 from fedrobust.flower.nodes import Nodes, Request
 from fedrobust.flower.protocol import Reply, encode

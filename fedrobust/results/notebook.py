@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import rc_context
 
 from fedrobust._util.plots import STYLE, rendered
-from fedrobust.data.federation import TEST
+from fedrobust.data.columns import TEST
 from fedrobust.results import rows
 from fedrobust.results.checkpoint import Failure
 from fedrobust.results.histogram import MAX_STRATEGIES_DRAWN, histogram

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fedrobust._util.arrays import Arrays
-from fedrobust.data.federation import Indices
+from fedrobust._util.indices import Indices
 from fedrobust.data.labels import REGRESSION, SEQUENCE
 from fedrobust.data.split import RowLayout
 from fedrobust.errors import InputError

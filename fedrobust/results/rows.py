@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from fedrobust._util.arrays import Arrays
-from fedrobust.data.federation import TEST
+from fedrobust.data.columns import TEST
 from fedrobust.metrics.summary import defined_statistics
 from fedrobust.results.measures import STATISTICS, Measure, Summary, defined_mean, measures_of
 from fedrobust.results.units import PERCENT, UNDEFINED, Unit

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fedrobust._util.errors import wrap_user_errors
+from fedrobust._util.indices import Indices
 from fedrobust.aggregators.base import Aggregator
 from fedrobust.aggregators.baselines import Central, Local
 from fedrobust.aggregators.fedavg import FedAvg
@@ -16,7 +17,6 @@ from fedrobust.aggregators.superquantile import Superquantile
 from fedrobust.algorithms.base import Layout, has_own, is_personal
 from fedrobust.algorithms.scaffold import Scaffold
 from fedrobust.data.corruption import INPUTS, Corruption, parse_corruption
-from fedrobust.data.federation import Indices
 from fedrobust.data.scaling import ARRAY, NONE, TABLE
 from fedrobust.data.split import TEST, TRAIN, VALIDATION, split_users
 from fedrobust.errors import InputError

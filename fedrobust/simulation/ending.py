@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedrobust._util.arrays import Arrays
-from fedrobust.data.federation import group_by_user
+from fedrobust.data.columns import group_by_user
 from fedrobust.data.split import TEST, VALIDATION
 from fedrobust.flower.constant import prediction_of, score_constant
 from fedrobust.flower.participants import Participants

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedrobust._util.errors import require_choice
+from fedrobust._util.indices import Indices
 from fedrobust._util.specs import parse_spec
 from fedrobust.aggregators.baselines import Constant, Local
 from fedrobust.aggregators.registry import parse_robust_mean
 from fedrobust.aggregators.sampling import SAMPLERS, Sampler, Uniform
 from fedrobust.data.corruption import parse_corruption
-from fedrobust.data.federation import Indices
 from fedrobust.data.split import TRAIN, split_users
 from fedrobust.errors import InputError
 from fedrobust.settings import ADAM_LR, DEFAULT_COHORT, Settings, make_settings

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedrobust._util.errors import wrap_user_errors
+from fedrobust._util.indices import Indices, concatenated_ranges
 from fedrobust._util.randomness import Keys, fold_in, uniform
 from fedrobust._util.seeding import seeded_globals
 from fedrobust._util.specs import parse_spec
-from fedrobust.data.federation import Federation, Indices, concatenated_ranges
+from fedrobust.data.federation import Federation
 from fedrobust.data.fields import Fields
 from fedrobust.errors import InputError
 from fedrobust.models.tasks import named_inputs

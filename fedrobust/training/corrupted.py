@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fedrobust._util.indices import Indices
 from fedrobust._util.randomness import Purpose, generator, user_keys
 from fedrobust.data.corruption import INPUTS, Corruption, add_noise, wrong_labels
-from fedrobust.data.federation import Federation, Indices
+from fedrobust.data.federation import Federation
 from fedrobust.data.split import ExampleRange
 from fedrobust.models.loss import Loss
 from fedrobust.training.examples import Examples

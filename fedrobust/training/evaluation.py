@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedrobust._util.arrays import ModelState
-from fedrobust.data.federation import Indices
+from fedrobust._util.indices import Indices
 from fedrobust.data.labels import CLASSIFICATION, REGRESSION, SEQUENCE
 from fedrobust.data.split import ExampleRange
 from fedrobust.errors import InputError

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrobust._util.indices import Indices
 from fedrobust._util.randomness import user_keys
-from fedrobust.data.federation import Federation, Indices
+from fedrobust.data.federation import Federation
 from fedrobust.data.labels import MULTILABEL, REGRESSION
 from fedrobust.data.scaling import Totals, take_totals
 from fedrobust.data.split import ExampleRange

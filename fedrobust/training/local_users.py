@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedrobust._util.arrays import Arrays, ModelState
+from fedrobust._util.indices import Indices
 from fedrobust.algorithms.base import LocalAlgorithm, State, Users
-from fedrobust.data.federation import Indices
 from fedrobust.data.split import ExampleRange
 from fedrobust.errors import InputError
 from fedrobust.training.local_step import LocalStep

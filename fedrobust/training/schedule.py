@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedrobust._util.indices import Indices, concatenated_ranges
 from fedrobust._util.randomness import Keys, fold_in, shuffled_ranges
-from fedrobust.data.federation import Indices, concatenated_ranges
 from fedrobust.training.local_step import LocalStep
 
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedrobust.data.federation import Indices
+from fedrobust._util.indices import Indices
 from fedrobust.data.labels import PADDING
 from fedrobust.metrics.base import Metric
 from fedrobust.metrics.tally import Tally

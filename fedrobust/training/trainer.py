@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from fedrobust._util.arrays import ModelState
 from fedrobust._util.devices import to_host
+from fedrobust._util.indices import Indices
 from fedrobust._util.randomness import Keys, Purpose, generator, round_keys, uniform
 from fedrobust._util.specs import parse_spec
 from fedrobust.algorithms.base import Layout, LocalAlgorithm
 from fedrobust.algorithms.catalog import ALGORITHMS
-from fedrobust.data.federation import Federation, Indices
+from fedrobust.data.federation import Federation
 from fedrobust.data.scaling import Scaling
 from fedrobust.data.split import ExampleRange
 from fedrobust.metrics.base import Metric

@@ -8,7 +8,7 @@ from PIL import Image
 
 import fedrobust as fr
 from fedrobust.data import cache, decoding, pictures
-from fedrobust.data.federation import SPLITS
+from fedrobust.data.columns import SPLITS
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

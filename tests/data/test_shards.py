@@ -14,7 +14,7 @@ from pyarrow import parquet
 import fedrobust as fr
 from fedrobust.data import cache, named, readers
 from fedrobust.data.array_files import read_examples
-from fedrobust.data.federation import SPLITS
+from fedrobust.data.columns import SPLITS
 from fedrobust.data.format1 import as_in_format_1
 from tests.support.data import idx
 

@@ -9,11 +9,11 @@ from torch import nn
 from fedrobust._util.randomness import user_keys
 from fedrobust.models.loss import Loss
 from fedrobust.models.state import read_state
+from fedrobust.training.cudnn import repeatable_cudnn
 from fedrobust.training.examples import Examples
 from fedrobust.training.local_step import LocalStep
 from fedrobust.training.paths.base import Workload
 from fedrobust.training.schedule import shuffled_epochs
-from fedrobust.training.trainer import repeatable_cudnn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

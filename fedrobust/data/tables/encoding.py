@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust.data.federation import Indices, concatenated_ranges, require_size
+from fedrobust._util.indices import Indices, concatenated_ranges
+from fedrobust.data.columns import require_size
 from fedrobust.data.labels import CLASSIFICATION, MAX_CLASSES, REGRESSION
 from fedrobust.data.schema import CATEGORY, DATE, NUMBER, TEXT, TIME, WORD_BUCKETS, Column, spans
 from fedrobust.data.tables.lookalikes import require_one_unit, require_plain_words

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from fedrobust.data.federation import SPLIT_WORDS, SPLITS, TEST, TRAIN
+from fedrobust.data.columns import SPLIT_WORDS, SPLITS, TEST, TRAIN
 from fedrobust.errors import InputError
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pyarrow import parquet
 
-from fedrobust.data.federation import require_size
+from fedrobust.data.columns import require_size
 from fedrobust.data.tables.delimited import Cells, read_delimited
 from fedrobust.data.tables.folders import RECORDS, WORKBOOKS, suffix_of
 from fedrobust.data.tables.records import cells_in_memory, json_records

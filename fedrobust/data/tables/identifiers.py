@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pyarrow import compute as pc
 
-from fedrobust.data.federation import Indices
+from fedrobust._util.indices import Indices
 from fedrobust.data.tables.values import Values, matching
 
 IDENTIFIER, ROW_NUMBER = "an identifier", "a row number"

@@ -9,15 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedrobust._util.errors import reading, require_choice
+from fedrobust._util.indices import Indices
 from fedrobust._util.terminal import notices
-from fedrobust.data.federation import (
-    Federation,
-    Indices,
-    group_by_user,
-    groups_of_users,
-    numbered_groups,
-    numbered_splits,
-)
+from fedrobust.data.columns import group_by_user, groups_of_users, numbered_groups, numbered_splits
+from fedrobust.data.federation import Federation
 from fedrobust.data.labels import CLASSIFICATION, LABEL_TYPES, TASKS
 from fedrobust.data.schema import Schema
 from fedrobust.data.tables.delimited import Cells

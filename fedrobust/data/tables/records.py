@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fedrobust.data.federation import MISSING_TEXTS
+from fedrobust.data.columns import MISSING_TEXTS
 from fedrobust.data.tables.delimited import Cells
 from fedrobust.errors import InputError
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust.data.federation import SPLIT_WORDS, TEST, TRAIN
+from fedrobust.data.columns import SPLIT_WORDS, TEST, TRAIN
 from fedrobust.data.tables.names import listed, loose
 from fedrobust.data.tables.values import Values
 from fedrobust.errors import InputError

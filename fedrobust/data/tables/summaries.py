@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from fedrobust.data.federation import Indices
+from fedrobust._util.indices import Indices
 from fedrobust.data.tables.delimited import Cells
 from fedrobust.data.tables.values import Values, matching
 from fedrobust.errors import InputError

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from fedrobust.data.federation import require_size
+from fedrobust.data.columns import require_size
 from fedrobust.data.tables.delimited import LINES_SAMPLED
 from fedrobust.data.tables.folders import suffix_of
 from fedrobust.data.tables.names import listed, loose

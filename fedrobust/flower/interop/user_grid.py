@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp.mod import adaptiveclipping_mod
 
 from fedrobust._util.arrays import ModelState
-from fedrobust.data.federation import Indices
+from fedrobust._util.indices import Indices
 from fedrobust.errors import InputError
 from fedrobust.flower.grid import FIRST_NODE_ID, SimulatedGrid, node_context, refusal
 from fedrobust.flower.participants import Participants

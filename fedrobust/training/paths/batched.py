@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from fedrobust._util.arrays import ModelState
+from fedrobust._util.indices import Indices, concatenated_ranges
 from fedrobust._util.randomness import fold_in
-from fedrobust.data.federation import Indices, concatenated_ranges
 from fedrobust.training.local_step import LocalStep, Tensors
 from fedrobust.training.paths.base import RESIDENT_DEVICES, TrainingPath
 from fedrobust.training.paths.statistics import RunningStatistics

@@ -15,8 +15,8 @@ from torch import nn
 
 from fedrobust._util.arrays import ModelState
 from fedrobust._util.errors import first_line
+from fedrobust._util.indices import Indices, deal_by_size
 from fedrobust._util.terminal import notices
-from fedrobust.data.federation import Indices, deal_by_size
 from fedrobust.models.constants import Constant
 from fedrobust.models.state import buffers, flatten, trainable, unflatten, write_state
 from fedrobust.training.local_step import LocalStep, Memory, Tensors, forget, set_correction

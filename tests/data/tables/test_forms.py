@@ -11,7 +11,7 @@ import pytest
 
 import fedrobust as fr
 from fedrobust.cli import main
-from fedrobust.data.federation import SPLITS
+from fedrobust.data.columns import SPLITS
 from fedrobust.data.schema import Schema
 from fedrobust.data.tables.format1 import as_in_format_1
 from fedrobust.data.tables.new_rows import new_rows

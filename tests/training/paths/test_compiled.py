@@ -16,15 +16,15 @@ from benchmarks.gpu_targets import LONG_RUN
 from benchmarks.nets import NETS
 from fedrobust.models.constants import Constant
 from fedrobust.models.state import read_state
+from fedrobust.training.cudnn import repeatable_cudnn
 from fedrobust.training.paths import select
 from fedrobust.training.paths.base import UnsupportedError, Workload
 from fedrobust.training.paths.compiled import convolution, dealt, launches, path, stored
 from fedrobust.training.paths.compiled.convolution import Convolutions
 from fedrobust.training.paths.compiled.dealing import IDLE, deal
 from fedrobust.training.paths.compiled.path import CompiledPath
-from fedrobust.training.paths.lanes import LanesPath
+from fedrobust.training.paths.lanes import Bf16LanesPath, LanesPath
 from fedrobust.training.paths.loop import LoopPath
-from fedrobust.training.trainer import repeatable_cudnn
 from tests.support.data import random_federation
 from tests.support.oracles import DEVICE, schedule_for
 from tests.training.paths.small_models import MODELS, small
@@ -257,14 +257,17 @@ def test_any_failure_sets_the_path_aside(target, name, replacement, reason, monk
     [
         ("cnn-batchnorm", LONG_RUN, {}, CompiledPath),
         ("resnet20-batchnorm", LONG_RUN, {}, CompiledPath),
-        ("resnet20-batchnorm", 300, {}, LanesPath),
+        ("resnet20-batchnorm", 300, {}, Bf16LanesPath),
+        ("cnn-batchnorm", LONG_RUN, {"task": "regression"}, LanesPath),
+        ("cnn-batchnorm", LONG_RUN, {"task": "regression", "precision": "bf16"}, CompiledPath),
         ("cnn-batchnorm", LONG_RUN, {"precision": "float32"}, LanesPath),
         ("cnn-batchnorm", LONG_RUN, {"format_1": True}, select.VmappedPath),
         ("tanh-mlp", LONG_RUN, {}, select.VmappedPath),
     ],
 )
 def test_what_follows_the_fused_kernels_on_a_gpu(model, rounds, options, expected):
-    on_a_gpu = SimpleNamespace(device=torch.device("cuda"))
     options = {"precision": "auto", "user_steps": rounds * STEPS_PER_ROUND} | options
+    task = options.pop("task", "classification")
+    on_a_gpu = SimpleNamespace(device=torch.device("cuda"), task=task)
     candidates, _ = select._candidates(Workload(NETS[model](), on_a_gpu, 16, 100, **options))
     assert candidates[1] is expected

@@ -16,11 +16,11 @@ from fedrobust.models.behaviour import examine
 from fedrobust.models.loss import Loss
 from fedrobust.models.state import read_state
 from fedrobust.objectives import PgdTraining, Renyi, Wasserstein
+from fedrobust.training.cudnn import repeatable_cudnn
 from fedrobust.training.paths import lanes, select
 from fedrobust.training.paths.base import UnsupportedError
 from fedrobust.training.paths.lanes import LanesPath
 from fedrobust.training.paths.loop import LoopPath
-from fedrobust.training.trainer import repeatable_cudnn
 from tests.models.idioms import WORKING
 from tests.support.data import random_federation
 from tests.support.oracles import DEVICE, assert_matches_textbook, build_path, schedule_for

@@ -8,12 +8,12 @@ from torch.nn import functional
 
 from fedrobust.models.building import build_model
 from fedrobust.models.state import read_state
+from fedrobust.training.cudnn import repeatable_cudnn
 from fedrobust.training.paths.cuda_graphs import GraphedStep
 from fedrobust.training.paths.fused.cpu.path import NumbaPath
 from fedrobust.training.paths.loop import LoopPath
 from fedrobust.training.paths.select import choose_path
 from fedrobust.training.paths.vmap.path import VmappedPath
-from fedrobust.training.trainer import repeatable_cudnn
 from tests.support.data import random_federation
 from tests.support.oracles import (
     DEVICE,

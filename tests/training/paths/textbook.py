@@ -11,7 +11,7 @@ from torch.nn import functional
 from fedrobust.models.loss import Loss
 from fedrobust.models.state import read_state
 from fedrobust.models.tasks import TASKS
-from fedrobust.training.trainer import repeatable_cudnn
+from fedrobust.training.cudnn import repeatable_cudnn
 from tests.support.oracles import DEVICE, build_path
 
 OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedrobust.data.federation import Indices, concatenated_ranges, deal_by_size
+from fedrobust._util.indices import Indices, concatenated_ranges, deal_by_size
 
 IDLE = -1
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedrobust.data.federation import Indices
+from fedrobust._util.indices import Indices
 from fedrobust.training.local_step import LocalStep, Tensors
 from fedrobust.training.paths.base import Workload
 from fedrobust.training.paths.batched import Beginning, Moment, Workspace, batch_keys, group_size
