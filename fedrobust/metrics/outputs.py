@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fedrobust.data.labels import CLASSIFICATION, MULTILABEL, SEQUENCE
 from fedrobust.models.loss import class_scores
-from fedrobust.models.tasks import Task, is_single
+from fedrobust.models.tasks import Task, is_single, overrides
 
 WITH_CLASSES = CLASSIFICATION, MULTILABEL, SEQUENCE
 WITH_SOFTMAX = CLASSIFICATION, SEQUENCE
@@ -26,6 +26,9 @@ def is_broken(outputs: Tensor, task: Task) -> Tensor:
 
 
 def is_wrong(outputs: Tensor, targets: Tensor, task: Task) -> Tensor:
+    if task.kind in WITH_SOFTMAX and not (is_single(outputs) or overrides(task, "predictions")):
+        largest, classes = outputs.max(dim=-1)  # the same as below, in one pass and half the time
+        return (classes != targets) | ~largest.isfinite()
     return (task.predictions(outputs) != targets) | is_broken(outputs, task)
 
 

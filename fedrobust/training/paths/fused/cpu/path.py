@@ -20,6 +20,8 @@ BYTES_PER_GROUP = 1 << 20
 STEP_SIZE_PER_THREAD = 2_000_000
 EXAMPLES_PER_EVALUATION = 48
 EVALUATIONS_PER_CHUNK = 16
+# These still fit the second-level cache.
+LOGITS_PER_CHUNK = 1 << 18
 
 
 class NumbaPath(FusedPath):
@@ -71,7 +73,10 @@ class NumbaPath(FusedPath):
                 logits[first : first + len(part)] = outputs[: len(part), : self.classes]
             return torch.from_numpy(logits)
 
-        chunks = rows.split(EXAMPLES_PER_EVALUATION * EVALUATIONS_PER_CHUNK)
+        size = EXAMPLES_PER_EVALUATION * EVALUATIONS_PER_CHUNK
+        if len(self._evaluators) == 1:  # no threads to balance, and each chunk costs some Python
+            size *= max(1, LOGITS_PER_CHUNK // (size * self.classes))
+        chunks = rows.split(size)
         with one_torch_thread():
             yield from map_in_order(predict, self._evaluators, chunks)
 
