@@ -69,6 +69,8 @@ class Loss:
 
     def of_batch(self, outputs: Tensor, targets: Tensor, inputs: Tensor | None = None) -> Tensor:
         """Only a user's own task may need the inputs."""
+        if self.is_default and type(self.task) is Classification and not is_single(outputs):
+            return functional.cross_entropy(outputs, targets)  # faster with its own mean
         value = self.unreduced(outputs, targets, inputs)
         return value.mean() if value.ndim else value
 

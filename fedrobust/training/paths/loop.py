@@ -218,10 +218,11 @@ class LoopPath(TrainingPath):
                     torch.zeros_like(p) if g is None else g
                     for p, g in zip(starts, found, strict=True)
                 ]
-            # As in torch.optim, a parameter without a gradient sits the step out.
+            lists: list[Any] = [parameters, found, starts, memory]
             used = [index for index, gradient in enumerate(found) if gradient is not None]
-            lists: tuple[Sequence[Any], ...] = parameters, found, starts, memory
-            values, gradients, firsts, theirs = ([it[index] for index in used] for it in lists)
+            if len(used) < len(found):  # as in torch.optim, the others sit the step out
+                lists = [[it[index] for index in used] for it in lists]
+            values, gradients, firsts, theirs = lists
             with torch.no_grad():
                 self._descend(values, gradients, firsts, theirs, step)
 
