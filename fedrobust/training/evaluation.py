@@ -105,11 +105,11 @@ def score_constant(
     length = examples.labels.shape[1:] if task == SEQUENCE else ()
     outputs = outputs.expand(1, *length, *outputs.shape)
     model = Match(trainer.module, Loss(ignored=trainer.loss.ignored, task=TASKS[task]()))
+    wanted = _metrics_for(trainer, metrics)
     for positions, sizes in trainer.hosted.pieces(users, example_range):
         rows = torch.from_numpy(positions).to(examples.device)
         passes = rows.split(1 + OUTPUTS_PER_PASS // outputs.numel())
         chunks = (outputs.expand(len(it), *outputs.shape[1:]).contiguous() for it in passes)
-        wanted = _metrics_for(trainer, metrics)
         parts.append(score_outputs(chunks, rows, sizes, examples, model, wanted))
     return Scores.joined(parts)
 

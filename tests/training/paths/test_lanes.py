@@ -214,6 +214,7 @@ def test_more_layers_take_no_more_kernels_to_begin_and_end_a_user():
     [
         ("cumulative batch norm", None, "cannot be captured"),
         ("plain", Wasserstein, "cannot be captured"),
+        ("layer used by some batches", None, "cannot be captured"),
         ("rebound buffer", None, "replaces a buffer"),
     ],
 )
@@ -228,7 +229,6 @@ def test_what_a_graph_cannot_replay_is_left_to_the_loop(name, objective, reason)
     [
         ("unused layer", LanesPath),
         ("gradient reversal", LanesPath),
-        ("layer used by some batches", LoopPath),
         ("reentrant checkpoint", LoopPath),
         ("clamped weights", LoopPath),
         ("kept activations", LoopPath),
@@ -240,7 +240,7 @@ def test_an_irregular_model_takes_lanes_if_a_graph_does_all_that_it_does(name, k
     module, data = WORKING[name](), random_federation(SIZES)
     batch = (torch.from_numpy(it[:8]) for it in (data.features, data.labels))
     behaviour = examine(module, Loss(), *batch)
-    assert behaviour.irregular or kind is LoopPath
+    assert behaviour.irregular
 
     def chosen(workload):
         return select.choose_path(replace(workload, behaviour=behaviour))[0]

@@ -62,8 +62,7 @@ def _check_logic(workload: Workload) -> None:
         with suppress(UnsupportedError):
             return check_against_loop(path, workload)
         workload = replace(workload, module=copied(workload.module))
-        with torch.no_grad():
-            perturb(workload.module, attempt / 100)
+        perturb(workload.module, attempt / 100)
     return check_against_loop(path, workload)
 
 
